@@ -29,6 +29,7 @@ def is_forked() -> bool:
 
 def set_jit_compile(on: bool, /) -> None: ...
 def set_fills_empty(on: bool, /) -> None: ...
+def fills_empty() -> bool: ...
 def announce_synchronization(on: bool, /) -> None: ...
 def current_device() -> int: ...
 def set_device(index: int, /) -> None: ...
@@ -98,6 +99,12 @@ def private_stream(device: int, /) -> int:
 def stream_address(stream: torch.Stream, /) -> int: ...
 def is_capturing(stream: torch.Stream, /) -> bool: ...
 def is_parked(stream: torch.Stream, /) -> bool: ...
+def steps(stream: torch.Stream, /) -> int:
+    """How many steps the stream has run."""
+
+def follows(stream: torch.Stream, other: torch.Stream, step: int, /) -> bool:
+    """Whether the stream's next work is ordered after that step of the other."""
+
 def streams() -> list[tuple[int, int, int, int]]:
     """Device, id, steps so far and address of each stream in use."""
 
@@ -157,13 +164,16 @@ def set_memory_limit(device: int, limit: int | None, /) -> None: ...
 def new_pool_id(user_created: bool, /) -> _PoolId: ...
 
 class PoolUser:
-    """Keeps a private pool's cache from being released."""
+    """Keeps a private pool's cache. The pool's last user releases it."""
 
     def __init__(self, device: int, id: _PoolId, no_split: bool, /) -> None: ...
     def users(self) -> int: ...
 
 def use_pool(pool: PoolUser | None, /) -> None:
     """Sends this thread's allocations to the pool."""
+
+def erase_stream(storage: torch.UntypedStorage, stream: torch.Stream, /) -> None:
+    """Undoes `record_stream`."""
 
 def has_bytes(tensor: torch.Tensor, /) -> bool:
     """False for fake, meta, functional and empty tensors."""
@@ -190,6 +200,14 @@ def invalidate_storage(storage: torch.UntypedStorage, message: str, /) -> None:
 
 def storage_at(address: int, size: int, device: int, /) -> torch.UntypedStorage:
     """A storage over device memory that it does not keep allocated."""
+
+def move_storage(
+    storage: torch.UntypedStorage, target: torch.UntypedStorage, offset: int, /
+) -> None:
+    """Frees the storage's memory, and makes it such a window, `offset` bytes into the target."""
+
+def uncounted_storage(size: int, device: int, /) -> torch.UntypedStorage:
+    """Memory that operators can use and that takes none of the device's capacity."""
 
 # The checker
 

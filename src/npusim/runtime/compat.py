@@ -26,13 +26,3 @@ def refresh_traced_stream() -> None:
         table.set_external_object_by_index(
             table.CURRENT_STREAM_INDEX, torch.accelerator.current_stream()
         )
-
-
-_libraries: list[torch.library.Library] = []
-
-
-def ensure_autograd_fallback() -> None:
-    """Without one, an operator that has no derivative cannot be called at all. 2.7 lacks it."""
-    if not torch._C._dispatch_has_backend_fallback(torch._C.DispatchKey.AutogradPrivateUse1):
-        _libraries.append(torch.library.Library("_", "IMPL"))
-        _libraries[-1].fallback(torch.library.fallthrough_kernel, "AutogradPrivateUse1")

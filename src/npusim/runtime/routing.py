@@ -1,7 +1,6 @@
 """What the core needs to know of ATen's operators that their schemas do not say."""
 
 from npusim._core import core
-from npusim.runtime import compat
 
 # Composites that run on the host in one piece: they would reach a kernel that only some backends
 # have, ask for a layout that the device refuses, or count their temporaries as device memory.
@@ -85,7 +84,7 @@ def _present(names: str) -> list[str]:
 
 
 def install() -> None:
-    compat.ensure_autograd_fallback()
+
     for op in _present(_WHOLE):
         core.route(op)
     for op in _present(_SYNCHRONIZING):

@@ -30,11 +30,6 @@ Span span_of(const c10::Storage& storage, size_t from = 0) {
   return {address + from, address + storage.nbytes()};
 }
 
-// torch_npu follows torch's deterministic fill only once the program has set that option itself.
-bool fills_empty() {
-  return settings.fills_empty && at::globalContext().deterministicAlgorithms();
-}
-
 at::Tensor allocate_tensor(
     c10::IntArrayRef sizes,
     c10::IntArrayRef strides,
@@ -218,6 +213,11 @@ at::Tensor eager_clone(const at::Tensor& self) {
 }
 
 } // namespace
+
+// torch_npu follows torch's deterministic fill only once the program has set that option itself.
+bool fills_empty() {
+  return settings.fills_empty && at::globalContext().deterministicAlgorithms();
+}
 
 void resize_storage(const c10::Storage& storage, size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");

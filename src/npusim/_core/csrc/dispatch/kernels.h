@@ -36,6 +36,8 @@ void route_on(Plan& plan, c10::DispatchKey key);
 void add_rule(Plan& plan, Rule rule);
 
 void register_runtime();
+bool fills_empty();
+
 void register_factories();
 void register_copies();
 void register_composites();

@@ -1,5 +1,6 @@
 // Which dispatcher slots lead to the boxed kernel.
 #include <c10/core/DeviceGuard.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include "check/checker.h"
 #include "dispatch/call.h"
@@ -157,6 +158,11 @@ void register_routes() {
   }
   install_fallback(
       DispatchKey::PrivateUse1, torch::CppFunction::makeFromBoxedFunction<&unrouted>());
+  // Without one, an operator that has no derivative cannot be called at all. 2.7 lacks it.
+  if (!dispatcher.hasBackendFallbackForDispatchKey(DispatchKey::AutogradPrivateUse1)) {
+    install_fallback(
+        DispatchKey::AutogradPrivateUse1, torch::autograd::basicAutogradNotImplementedFallback());
+  }
 }
 
 } // namespace npusim

@@ -43,6 +43,15 @@ bool owns_buffer(const at::Tensor& result) {
          !result.unsafeGetTensorImpl()->autograd_meta();
 }
 
+// The hardware does not check a storage's size, so going past it works within the block.
+// Source: torch_npu:test/npu/test_combine_tensors.py
+bool block_covers(const at::Tensor& tensor, size_t bytes) {
+  const auto start = reinterpret_cast<uintptr_t>(tensor.storage().data());
+  Lock lock;
+  const Block* block = block_at(start);
+  return block && block->state == Block::State::Allocated && start + bytes <= block->span().hi;
+}
+
 at::Tensor dense_copy(const at::Tensor& source, Stream& stream, bool keep_strides) {
   HostScope scope;
   Scoped<Stream*> lending(lender, &stream);
@@ -85,8 +94,9 @@ void check_extent(const at::Tensor& tensor) {
     }
   }
   impl->storage().data(); // Raises if the storage was invalidated.
+  const size_t end = (last + 1) * impl->itemsize();
   TORCH_CHECK(
-      has_bytes(tensor) && (last + 1) * impl->itemsize() <= impl->unsafe_storage().nbytes(),
+      has_bytes(tensor) && (end <= impl->unsafe_storage().nbytes() || block_covers(tensor, end)),
       "An NPU tensor of size ",
       tensor.sizes(),
       " has no memory for its elements. Was its storage freed or resized?");

@@ -196,13 +196,14 @@ void await_other_streams(DeviceMemory& memory, Block* block) {
   memory.pending.push_back(std::move(pending));
 }
 
+void release_from(Pool& pool) {
+  for (Segment* segment : std::vector(pool.segments.begin(), pool.segments.end())) {
+    release_if_unused(segment);
+  }
+}
+
 void release_cached(DeviceMemory& memory) {
   reclaim_pending(memory, true);
-  const auto release_from = [](Pool& pool) {
-    for (Segment* segment : std::vector(pool.segments.begin(), pool.segments.end())) {
-      release_if_unused(segment);
-    }
-  };
   release_from(*memory.main_pool);
   for (auto entry = memory.private_pools.begin(); entry != memory.private_pools.end();) {
     Pool& pool = *entry->second;
@@ -338,6 +339,12 @@ void record_stream(Block& block, Stream& stream) {
   }
 }
 
+void erase_stream(Block& block, Stream& stream) {
+  Lock lock;
+  auto& streams = block.other_streams;
+  streams.erase(std::remove(streams.begin(), streams.end(), &stream), streams.end());
+}
+
 uint64_t last_block_serial() {
   Lock lock;
   return block_serial;
@@ -407,9 +414,12 @@ std::shared_ptr<Pool> acquire_pool(c10::DeviceIndex device, PoolId id) {
   return pool;
 }
 
-void release_pool(Pool& pool) {
+void release_pool(Pool& pool, bool empties) {
   Lock lock;
-  if (--pool.users == 0 && pool.segments.empty()) {
+  if (--pool.users == 0 && empties) {
+    release_from(pool);
+  }
+  if (pool.users == 0 && pool.segments.empty()) {
     memory_of(pool.device).private_pools.erase(pool.id);
   }
 }

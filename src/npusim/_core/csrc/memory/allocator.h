@@ -15,6 +15,7 @@ using DeviceStats = c10::CachingDeviceAllocator::DeviceStats;
 Block* allocate_block(Stream& stream, size_t bytes);
 void free_block(Block* block);
 void record_stream(Block& block, Stream& stream);
+void erase_stream(Block& block, Stream& stream);
 uint64_t last_block_serial();
 
 // A loan is a block that no statistic counts, unless it is claimed. Returns null if the cache
@@ -26,7 +27,8 @@ bool claim_block(Block* block);
 
 PoolId new_pool_id(bool user_created);
 std::shared_ptr<Pool> acquire_pool(c10::DeviceIndex device, PoolId id);
-void release_pool(Pool& pool);
+// `empties`: the last user takes the pool's unused segments with it.
+void release_pool(Pool& pool, bool empties = false);
 // The pool that this thread's allocations on its device go to; null for the usual one.
 extern thread_local std::shared_ptr<Pool> thread_pool;
 // Frees the blocks that had to wait for a capture's end.

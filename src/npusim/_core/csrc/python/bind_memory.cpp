@@ -131,12 +131,25 @@ c10::Storage storage_at(uintptr_t address, size_t bytes, int64_t device) {
   return storage_over(std::move(mapping), address, bytes, device);
 }
 
+void move_storage(const c10::Storage& storage, const c10::Storage& target, size_t offset) {
+  TORCH_CHECK_VALUE(storage.device_type() == kNpu, "Only an NPU storage can be moved.");
+  const auto address = reinterpret_cast<uintptr_t>(target.data()) + offset;
+  const auto window = storage_at(address, storage.nbytes(), storage.device().index());
+  storage.set_data_ptr(window.set_data_ptr({}));
+}
+
+c10::Storage uncounted_storage(size_t bytes, int64_t device) {
+  const auto mapping = std::make_shared<Mapping>(std::max<size_t>(bytes, 1));
+  check::forget({mapping->base(), mapping->base() + bytes});
+  return storage_over(mapping, mapping->base(), bytes, device);
+}
+
 struct PoolUser {
   PoolUser(int64_t device, PoolId id, bool no_split)
       : pool(acquire_pool(resolve_device(device), id)) {
     pool->no_split |= no_split;
   }
-  ~PoolUser() { release_pool(*pool); }
+  ~PoolUser() { release_pool(*pool, true); }
   std::shared_ptr<Pool> pool;
 };
 
@@ -158,6 +171,12 @@ void bind_memory(py::module_& module) {
       .def(py::init<int64_t, PoolId, bool>())
       .def("users", [](const PoolUser& user) { return user.pool->users; });
   module.def("use_pool", [](const PoolUser* user) { thread_pool = user ? user->pool : nullptr; });
+
+  module.def("erase_stream", [](const c10::Storage& storage, c10::Stream stream) {
+    if (Block* block = block_of(storage.data_ptr())) {
+      erase_stream(*block, stream_of(stream));
+    }
+  });
 
   module.def("has_bytes", &has_bytes);
   module.def("format_of", &format_of);
@@ -191,6 +210,8 @@ void bind_memory(py::module_& module) {
     storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
   });
   module.def("storage_at", &storage_at);
+  module.def("move_storage", &move_storage);
+  module.def("uncounted_storage", &uncounted_storage);
   module.def(
       "open_shared_storage",
       [](const std::string& path, size_t offset, size_t bytes, int64_t device) {

@@ -65,6 +65,15 @@ void bind_streams(py::module_& module) {
   module.def(
       "is_capturing", [](c10::Stream stream) { return stream_of(stream).capture != nullptr; });
   module.def("is_parked", [](c10::Stream stream) { return stream_of(stream).parked.load(); });
+  module.def("steps", [](c10::Stream stream) {
+    Lock lock;
+    return stream_of(stream).tick();
+  });
+  module.def("follows", [](c10::Stream stream, c10::Stream other, uint64_t step) {
+    Lock lock;
+    const size_t actor = stream_of(other).actor;
+    return std::max(stream_of(stream).clock[actor], host.clock[actor]) >= step;
+  });
   module.def("streams", [] {
     std::vector<std::tuple<int, int64_t, uint64_t, uintptr_t>> rows;
     Lock lock;

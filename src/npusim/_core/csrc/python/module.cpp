@@ -47,6 +47,7 @@ void bind_settings(py::module_& module) {
   module.def("is_forked", [] { return settings.forked.load(); });
   module.def("set_jit_compile", [](bool on) { settings.jit_compile = on; });
   module.def("set_fills_empty", [](bool on) { settings.fills_empty = on; });
+  module.def("fills_empty", &fills_empty);
   module.def("announce_synchronization", [](bool on) { settings.announces_synchronization = on; });
   module.def("current_device", [] { return static_cast<int>(current_device()); });
   module.def("set_device", [](int64_t index) { set_device_unchecked(resolve_device(index)); });
