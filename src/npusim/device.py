@@ -1,5 +1,6 @@
 """Installs the device into torch. Importing the torch_npu stand-in calls this, once."""
 
+import os
 from types import ModuleType
 
 import torch
@@ -8,7 +9,6 @@ from npusim import distributed, ops
 from npusim._core import core
 from npusim.check import journal, report
 from npusim.chips import errors
-from npusim.ops import histogram
 from npusim.patches import (
     backward_thread,
     compilers,
@@ -22,6 +22,7 @@ from npusim.patches import distributed as distributed_patches
 from npusim.runtime import (
     amp,
     devices,
+    environment,
     host_kernels,
     memory,
     options,
@@ -42,7 +43,7 @@ def _connect_core() -> None:
     core.on("is_users_file", sites.is_users_file)
     core.on("keep_waiting", streams.keep_waiting)
     errors.current_device = lambda: core.current_device() if core.is_initialized() else -1
-    devices.on_initialize += [options.initialize, memory.initialize]
+    devices.on_initialize += [environment.check, options.initialize, memory.initialize]
 
 
 def install(npu_module: ModuleType) -> None:
@@ -56,7 +57,7 @@ def install(npu_module: ModuleType) -> None:
     policy.install()
     amp.install()
     ops.install()
-    histogram.install()
+
     journal.install()
     report.install()
     tensors.install()
@@ -68,3 +69,7 @@ def install(npu_module: ModuleType) -> None:
     opcheck.install()
     data_parallel.install()
     backward_thread.install()
+    if "TORCH_NPU_SANITIZER" in os.environ:
+        from npusim.check import sanitizer
+
+        sanitizer.enable_npu_sanitizer()

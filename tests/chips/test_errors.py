@@ -31,7 +31,11 @@ def test_a_runtime_failure_explains_its_number():
     lines = str(errors.runtime_failure("aclrtSetDevice", 107001, "there are 2")).splitlines()
     assert lines[0] == "NPU function error: aclrtSetDevice, error code is 107001"
     assert lines[1].endswith("ERR00100 PTA call acl api failed")
-    assert lines[2:] == ["[Error]: Invalid device ID.", "there are 2"]
+    assert lines[2:] == [
+        "[Error]: Invalid device ID.",
+        "Check whether the device ID is valid.",
+        "there are 2",
+    ]
 
 
 def test_a_keyed_warning_appears_once(capsys):

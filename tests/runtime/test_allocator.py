@@ -2,6 +2,7 @@ import gc
 
 import pytest
 import torch
+import torch_npu
 from commands import output, python
 
 from npusim._core import core
@@ -184,6 +185,7 @@ def test_a_full_device_releases_its_cache_before_it_refuses():
     program = """
 import npusim; npusim.activate(memory="64MiB")
 import torch
+import torch_npu
 for size in (40, 50):
     torch.empty(size << 20, dtype=torch.uint8, device="npu")
 print(torch.npu.memory_stats()["num_alloc_retries"], torch.npu.memory_reserved() >> 20)
@@ -192,3 +194,30 @@ print(torch.npu.memory_reserved())
 live = torch.ones(3, device="npu")
 """
     assert output(python(program)).split() == ["1", "52", "0"]
+
+
+def test_erase_stream_lets_a_block_be_reused_at_once():
+    side = torch.npu.Stream()
+    with torch.npu.stream(side):
+        torch.ones(1, device="npu")
+    active = torch.npu.memory_stats()["active.all.current"]
+    x = torch.empty(4, device="npu")
+    x.record_stream(side)
+    torch_npu.erase_stream(x, side)
+    del x
+    assert torch.npu.memory_stats()["active.all.current"] <= active
+
+
+def test_a_mem_pool_gives_its_cache_back_when_it_goes():
+    pool, before = torch.npu.MemPool(), torch.npu.memory_reserved()
+    with torch.npu.use_mem_pool(pool):
+        torch.empty(1 << 20, device="npu")
+    assert torch.npu.memory_reserved() > before
+    del pool
+    assert torch.npu.memory_reserved() == before
+
+
+def test_statistics_of_a_missing_device_are_refused():
+    torch.npu.init()
+    with pytest.raises(RuntimeError, match="Invalid device argument 7"):
+        torch.npu.memory_allocated(7)

@@ -10,6 +10,8 @@ import torch_npu
 from commands import output, python
 from torch import nn
 
+from npusim.runtime import environment
+
 
 def test_the_device_is_torchs_accelerator():
     assert torch.npu is torch_npu.npu
@@ -32,7 +34,6 @@ def test_the_current_device_is_per_thread():
         lambda: torch.ones(1, device="npu:100"),
         lambda: torch.ones(1).to("npu:2"),
         lambda: torch.npu.Stream(7),
-        lambda: torch.npu.memory_allocated(9),
         lambda: torch.Generator("npu:5"),
     ],
 )
@@ -223,3 +224,38 @@ def test_deterministic_mode_fills_new_memory_when_asked():
 def test_what_is_not_simulated_says_so():
     with pytest.raises(NotImplementedError, match=r"torch\.npu\.stress_detect is not simulated"):
         torch.npu.stress_detect()
+
+
+@pytest.mark.parametrize("wrong", [{"stream_id": 99999}, {"device_index": -1}, {"device_type": 1}])
+def test_a_stream_is_rebuilt_only_from_a_real_one(wrong):
+    stream = torch.npu.Stream()
+    fields = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
+    assert torch.npu.Stream(**fields) == stream
+    with pytest.raises(RuntimeError, match="Unrecognized NPU stream"):
+        torch.npu.Stream(**fields | wrong)
+
+
+@pytest.mark.parametrize("method", ["synchronize", "query"])
+def test_the_host_cannot_wait_for_an_external_stream(method):
+    with pytest.raises(RuntimeError, match=r"(?i)external NPU stream"):
+        getattr(torch.npu.ExternalStream(torch.npu.Stream().npu_stream), method)()
+
+
+@pytest.mark.parametrize(
+    "text, phrase",
+    [
+        (None, "is invalid"),
+        ("{", "Failed to parse"),
+        ("[]", "lacks 'defaultDevice'"),
+        ('{"defaultDevice": {"default_device": "1"}}', "requires"),
+    ],
+)
+def test_a_bad_start_up_file_is_refused(text, phrase, tmp_path, monkeypatch):
+    path = tmp_path / "acl.json"
+    if text:
+        path.write_text(text)
+    monkeypatch.setenv("TORCH_ACL_INIT_CONFIG_PATH", str(path))
+    with pytest.raises(RuntimeError, match=phrase):
+        environment.check()
+    path.write_text('{"defaultDevice": {"default_device": "0"}}')
+    environment.check()

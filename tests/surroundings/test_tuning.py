@@ -71,3 +71,23 @@ def test_hints_check_their_arguments():
         torch.npu.super_kernel_scope_begin(" ")
     with pytest.raises(OverflowError):
         torch.npu.set_op_timeout_ms(-1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "text",
+        {"unknown": 1},
+        {"dcci_after_kernel_end": [1]},
+        {"aggressive_opt_strategies": {"x": 1}},
+    ],
+)
+def test_super_kernel_options_are_checked(options):
+    graph, x = torch.npu.NPUGraph(), torch.ones(2).npu()
+    with torch.npu.graph(graph):
+        y = x + 1
+    with pytest.raises(RuntimeError, match="optimize_options"):
+        graph.super_kernel_optimize(options)
+    graph.super_kernel_optimize({"preload_code": 1}, {"debug_extend": ""})
+    graph.replay()
+    assert y.tolist() == [2, 2]

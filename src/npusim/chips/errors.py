@@ -63,7 +63,7 @@ current_device: Callable[[], int] = lambda: -1  # noqa: E731 (the runtime replac
 _MEANINGS = {
     100000: "[Error]: Parameter verification failed.",
     107000: "[Error]: Parameter verification failed.",
-    107001: "[Error]: Invalid device ID.",
+    107001: "[Error]: Invalid device ID.\nCheck whether the device ID is valid.",
     107002: "[Error]: The context is empty.",
     107003: "[Error]: The stream is not in the current context.",
     107017: "[Error]: Invalid resource handle.",

@@ -26,6 +26,12 @@ _groups: dict[Backend, Group] = {}
 @functools.cache
 def _extension() -> Any:
     Backend.__getattr__ = _attribute  # type: ignore[attr-defined]
+    if inherited := vars(Backend).get("options"):  # From torch 2.14, and it would hide ours.
+        Backend.options = property(  # type: ignore[assignment, method-assign]
+            lambda backend: (
+                _groups[backend].options if backend in _groups else inherited.fget(backend)
+            )
+        )
     return build.load("hccl", Path(__file__).with_suffix(".cpp"))
 
 

@@ -13,6 +13,7 @@ FAMILIES = [
     "activations",
     "adam",
     "attention",
+    "basic",
     "grouped_matmul",
     "logits",
     "matmul",
@@ -26,6 +27,7 @@ FAMILIES = [
     "probes",
     "quantize",
     "rotary",
+    "storages",
     "swiglu_quant",
 ]
 

@@ -77,9 +77,7 @@ def npu_fast_gelu(input: Tensor) -> Tensor:
     return fast_gelu(input.float()).to(input.dtype)
 
 
-@op("fast_gelu", composite=True)
-def _fast_gelu(input: Tensor) -> Tensor:
-    return torch.ops.npu.npu_fast_gelu(input)
+op("fast_gelu")(npu_fast_gelu)
 
 
 @op()
@@ -87,6 +85,7 @@ def npu_fast_gelu_backward(grad: Tensor, input: Tensor) -> Tensor:
     return torch.ops.aten.silu_backward(grad.float(), 1.702 * input.float()).to(input.dtype)
 
 
+@backward("fast_gelu")
 @backward("npu_fast_gelu")
 def _(grad0: Tensor, input: Tensor) -> dict[str, Any]:
     return {"input": torch.ops.npu.npu_fast_gelu_backward(grad0, input)}

@@ -1,4 +1,4 @@
-"""The fused AdamW step. Source: its entry in torch_npu/_op_plugin_docs.py."""
+"""The fused Adam steps. Source: their entries in torch_npu/_op_plugin_docs.py."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from npusim.ops.limits import FLOATS, check, require, require_dtype
-from npusim.ops.registry import op
+from npusim.ops.registry import not_simulated, op
 
 
 @op()
@@ -44,4 +44,32 @@ def _step(
         v = torch.maximum(v, max_grad_norm)
     step = m / (1 - beta1_power * beta1) / ((v / (1 - beta2_power * beta2)).sqrt() + epsilon)
     var = out[0].float() * (1 - lr * weight_decay) - lr * step
+    return tuple(target.copy_(value) for target, value in zip(out, (var, m, v), strict=True))
+
+
+@op()
+def npu_bert_apply_adam(**arguments: Any) -> None:
+    check(False, "npu_bert_apply_adam is not implemented for Tensor")
+
+
+@op("npu_bert_apply_adam.out", roles={"out": "accumulated"})
+def _bert_step(
+    lr: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+    grad: Tensor,
+    max_grad_norm: float,
+    global_grad_norm: float,
+    weight_decay: float,
+    out: list[Tensor],
+) -> tuple[Tensor, ...]:
+    """BERT's Adam, as in torch_npu/optim/npu_fused_bert_adam.py: no bias correction."""
+    check(len(out) == 3, f"expected tuple of 3 elements but got {len(out)}")
+    if 0 < max_grad_norm < global_grad_norm:  # No public source gives the kernel's formula.
+        not_simulated("npu_bert_apply_adam with a gradient that needs clipping")
+    var, g = out[0].float(), grad.float()
+    m = beta1 * out[1].float() + (1 - beta1) * g
+    v = beta2 * out[2].float() + (1 - beta2) * g * g
+    var = var - lr * (m / (v.sqrt() + epsilon) + weight_decay * var)
     return tuple(target.copy_(value) for target, value in zip(out, (var, m, v), strict=True))

@@ -76,3 +76,5 @@ def set_op_timeout_ms(timeout: int) -> None:
     """No operator times out here, so only the argument is checked."""
     if timeout < 0:
         raise OverflowError("can't convert negative value to unsigned int")
+    if timeout >= 2**32:
+        raise RuntimeError("Overflow when unpacking long")

@@ -1,6 +1,7 @@
 """The private calls with which libraries make tensors from addresses, and pin their own memory."""
 
 import ctypes
+import functools
 import os
 import sys
 from types import SimpleNamespace
@@ -58,6 +59,7 @@ def _create_stream(address: int) -> int:
     return 0
 
 
+@functools.cache
 def npurt() -> SimpleNamespace:
     """Source: Ascend/pytorch:torch_npu/csrc/npu/npurt.cpp. Each call returns 0 on success."""
     devices._lazy_init()

@@ -145,6 +145,9 @@ def _apply(wanted: dict[str, Any]) -> None:
         "power2_divisions": wanted.get("roundup_power2_divisions", [0] * _INTERVALS),
     }
     if "max_split_size_mb" in wanted:
+        if wanted["max_split_size_mb"] < wanted.get("large_segment_size_mb", 0):
+            message = f"CachingAllocator option max_split_size_mb too small, must be >= {large}"
+            raise errors.refusal(message, Module.OPS, Code.VALUE)
         options["max_split_size"] = max(wanted["max_split_size_mb"], large) * _MIB
     core.configure_allocator(**options)
     settings.clear()

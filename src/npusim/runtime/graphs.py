@@ -13,7 +13,17 @@ import torch
 from npusim._core import core
 from npusim.chips import errors
 from npusim.chips.errors import Code, Module
-from npusim.runtime import allocator_settings, compat, devices, memory, options, sites, streams
+from npusim.runtime import (
+    allocator_settings,
+    compat,
+    devices,
+    memory,
+    options,
+    refusals,
+    sites,
+    streams,
+    tuning,
+)
 
 if TYPE_CHECKING:
     from npusim.runtime.graph_update import AutoDispatch
@@ -115,6 +125,18 @@ class NPUGraph:
 
     def pool(self) -> PoolHandle:
         return self._graph.pool()
+
+    def super_kernel_optimize(
+        self,
+        optimize_options: dict[str, Any] | None = None,
+        debug_options: dict[str, Any] | None = None,
+    ) -> None:
+        """On hardware this merges kernels, which changes no value."""
+        tuning.check_super_kernel_options(
+            optimize_options=optimize_options, debug_options=debug_options
+        )
+        if not self._graph.captured():
+            refusals.refuse("graph_not_captured", "super_kernel_optimize")
 
     def register_generator_state(self, generator: torch.Generator) -> None:
         """A captured operator holds its generator's state itself, so this only checks."""

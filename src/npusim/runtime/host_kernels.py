@@ -1,4 +1,4 @@
-"""ATen operators that Ascend runs and PyTorch's CPU kernels do not, at all or in 16 bits.
+"""ATen operators that Ascend runs and PyTorch's CPU kernels do not, at all or in some dtypes.
 
 Sources: Ascend/op-plugin:op_plugin/config/op_plugin_functions.yaml and test/test_base_ops/.
 The core calls these with CPU tensors.
@@ -41,8 +41,14 @@ def _with_result_dtype(name: str) -> Callable[..., Tensor]:
     return kernel
 
 
+def _histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """Of integers too. Source: op_plugin/ops/opapi/HistcKernelNpuOpApi.cpp."""
+    return torch.histc(x if x.is_floating_point() else x.double(), bins, min, max).to(x.dtype)
+
+
 def install() -> None:
     kernels: dict[str, Callable[..., Any]] = {
+        "histc": _histc,
         **{name: _widened(name) for name in _WIDENED.split()},
         **{f"{name}.dtype": _with_result_dtype(name) for name in ("mm", "bmm", "addmm", "baddbmm")},
     }

@@ -60,8 +60,17 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
     return devices.capacity() - memory_reserved(index), devices.capacity()
 
 
+def _allocator_index(device: Device) -> int:
+    """Source: torch_npu/csrc/core/npu/NPUCachingAllocator.cpp, assertValidDevice."""
+    index = devices.index_of(device)
+    if index >= devices.device_count():
+        message = f"Invalid device argument {index}: did you call init?"
+        raise errors.refusal(message, Module.PTA, Code.PARAM)
+    return index
+
+
 def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
-    return core.memory_stats(devices.index_of(device)) if devices.is_initialized() else {}
+    return core.memory_stats(_allocator_index(device)) if devices.is_initialized() else {}
 
 
 def _flatten(nested: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -98,11 +107,11 @@ def max_memory_reserved(device: Device = None) -> int:
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
-    core.reset_stats(devices.index_of(device), True)
+    core.reset_stats(_allocator_index(device), True)
 
 
 def reset_accumulated_memory_stats(device: Device = None) -> None:
-    core.reset_stats(devices.index_of(device), False)
+    core.reset_stats(_allocator_index(device), False)
 
 
 def _superseded(old: str, new: str) -> None:
@@ -181,6 +190,15 @@ def caching_allocator_alloc(size: int, device: Device = None, stream: Any = None
 def caching_allocator_delete(mem_ptr: int) -> None:
     if _raw_blocks.pop(mem_ptr, None) is None and mem_ptr:
         raise errors.refusal(f"invalid device pointer: {mem_ptr:#x}", Module.PTA, Code.PTR)
+
+
+def erase_stream(tensor: torch.Tensor, stream: torch.Stream) -> None:
+    """Undoes `record_stream`. Source: Ascend/pytorch:torch_npu/npu/utils.py."""
+    for name, value, kind in (("tensor", tensor, torch.Tensor), ("stream", stream, torch.Stream)):
+        if not isinstance(value, kind):
+            message = f"{name} should be torch.{kind.__name__}, could not be {type(value)}"
+            raise errors.refusal(message, Module.PTA, Code.TYPE, TypeError)
+    core.erase_stream(tensor.untyped_storage(), stream)
 
 
 class NPUPluggableAllocator:

@@ -110,7 +110,8 @@ def set_task_queue_enable(mode: int | str) -> None:
 def set_sync_debug_mode(debug_mode: int | str) -> None:
     names = ["default", "warn", "error"]
     if debug_mode not in (0, 1, 2, *names):
-        message = "invalid value of debug_mode, expected one of `default`, `warn`, `error`"
+        choices = "`default`, `warn`, `error`" if isinstance(debug_mode, str) else "0,1,2"
+        message = f"invalid value of debug_mode, expected one of {choices}"
         raise errors.refusal(message, Module.PTA, Code.PARAM)
     _values["SYNC_DEBUG"] = str(
         names.index(debug_mode) if isinstance(debug_mode, str) else int(debug_mode)

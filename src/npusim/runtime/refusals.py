@@ -56,9 +56,17 @@ def _out_of_memory(device: int, size: int) -> Exception:
 
 
 def _mixed_devices(first: str, second: str, argument: str, op: str) -> Exception:
+    """The hardware words it in one of two ways, by operator. The second is for a CPU tensor that
+    gets as far as the kernel: Ascend/pytorch:test/npu/test_fault_mode.py."""
+    in_kernel = (
+        "\nExpected all tensors to be on the same device. Expected NPU tensor, please check "
+        "whether the input tensor device is correct."
+    )
     return _plain(
         "Expected all tensors to be on the same device, but found at least two devices, "
         f"{first} and {second}! (when checking argument for argument {argument} in method {op})"
+        + in_kernel
+        * (second == "cpu")
     )
 
 

@@ -115,12 +115,12 @@ def _cell(value: int, is_size: bool) -> str:
 
 
 def summary(index: int, stats: dict[str, Any], abbreviated: bool) -> str:
-    rule = "-" * 75
+    rule, retries = "-" * 75, stats["num_alloc_retries"]
     lines = [
         "=" * 75,
-        f"PyTorch NPU memory summary, device ID {index}".center(75),
+        f"{'':18}PyTorch NPU memory summary, device ID {index}".ljust(75),
         rule,
-        "NPU OOMs: {num_ooms} | npuMalloc retries: {num_alloc_retries}".format(**stats).center(75),
+        f"{'':12}NPU OOMs: {stats['num_ooms']:<14}|{'':8}npuMalloc retries: {retries:<11}",
         "=" * 75,
         "        Metric         | Cur Usage  | Peak Usage | Tot Alloc  | Tot Freed  ",
     ]

@@ -1,6 +1,7 @@
 """Streams and events. Source: Ascend/pytorch:torch_npu/npu/streams.py and utils.py."""
 
 import ctypes
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import torch
 from npusim._core import core
 from npusim.chips import errors
 from npusim.chips.errors import Code, Module
-from npusim.runtime import devices, refusals
+from npusim.runtime import devices, options, refusals
 from npusim.runtime.devices import Device
 
 _DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1.value
@@ -21,13 +22,35 @@ _BUSY_GRACE_SECONDS = 120
 _waiting = threading.local()
 
 
+def _identify(address: int) -> dict[str, int]:
+    for index, stream_id, _, known in core.streams():
+        if known == address:
+            return {"stream_id": stream_id, "device_index": index}
+    raise errors.NotSimulated(
+        f"npusim: {address!r} is not one of its streams, and those that other libraries create "
+        "through CANN are not simulated"
+    )
+
+
+def _check_identity(fields: dict[str, Any]) -> None:
+    """Source: torch_npu/csrc/npu/Stream.cpp, which validates a stream that is rebuilt."""
+    index, stream_id = fields.get("device_index", 0), fields["stream_id"]
+    if fields["device_type"] != _DEVICE_TYPE or not 0 <= index < devices.device_count():
+        raise errors.refusal(f"Unrecognized NPU stream {fields}", Module.PTA, Code.PARAM)
+    core.steps(torch.Stream(stream_id=stream_id, device_index=index, device_type=_DEVICE_TYPE))
+
+
 class Stream(torch.Stream):
     def __new__(cls, device: Device = None, priority: int = 0, **kwargs: Any) -> "Stream":
-        if "stream_id" not in kwargs:
+        if "stream_ptr" in kwargs:
+            kwargs = _identify(kwargs["stream_ptr"])
+        elif "stream_id" not in kwargs:
             devices._lazy_init()
             index = devices.index_of(device)
             index = core.current_device() if index < 0 else index
             kwargs = {"stream_id": core.pool_stream(index, priority < 0), "device_index": index}
+        elif "device_type" in kwargs:
+            _check_identity(kwargs)
         return super().__new__(cls, **{"device_type": _DEVICE_TYPE, **kwargs})
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -78,14 +101,28 @@ class SyncLaunchStream(Stream):
 
 
 class ExternalStream(Stream):
+    """Its limits are those of torch_npu/csrc/core/npu/NPUStream.cpp."""
+
     def __new__(cls, stream_ptr: int, device: Device = None, **kwargs: Any) -> "ExternalStream":
-        for index, stream_id, _, address in core.streams():
-            if address == stream_ptr:
-                return super().__new__(cls, stream_id=stream_id, device_index=index)  # type: ignore[return-value]
-        raise errors.NotSimulated(
-            f"npusim: {stream_ptr!r} is not one of its streams, and those that other libraries "
-            "create through CANN are not simulated"
-        )
+        return super().__new__(cls, stream_ptr=stream_ptr)  # type: ignore[return-value]
+
+    @property
+    def npu_stream(self) -> int:
+        if os.environ.get("PER_STREAM_QUEUE") == "1" and options.task_queue_mode():
+            raise _not_for_external("NPUStream::stream() with per-stream task queue")
+        return super().npu_stream
+
+    def synchronize(self) -> None:
+        raise _not_for_external("NPUStream::synchronize")
+
+    def query(self) -> bool:
+        message = "Cannot query external NPU stream status."
+        raise errors.refusal(message, Module.PTA, Code.NOT_SUPPORT)
+
+
+def _not_for_external(call: str) -> Exception:
+    message = f"External NPU stream is not supported in {call}."
+    return errors.refusal(message, Module.PTA, Code.NOT_SUPPORT)
 
 
 def private_stream(device: Device = None) -> Stream:

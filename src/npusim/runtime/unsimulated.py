@@ -26,11 +26,11 @@ def functions(module: str) -> dict[str, Callable[..., NoReturn]]:
 
 def top_level() -> dict[str, Callable[..., NoReturn]]:
     """The same for the names of `torch_npu` itself that are not operators."""
-    names = (
-        "HiFloat8Tensor",
-        "ParallelStore",
-        "_ShardedGradScaler",
-        "erase_stream",
-        "matmul_checksum",
-    )
+    names = ("HiFloat8Tensor", "ParallelStore", "_ShardedGradScaler", "matmul_checksum")
     return {name: _function(f"torch_npu.{name}") for name in names}
+
+
+def conditional_nodes() -> dict[str, Callable[..., NoReturn]]:
+    """The same for capturing `torch.cond`."""
+    names = ("NPUGraphCaptureControlFlowOpDispatchMode", "ControlFlowOpWarmupDispatchMode")
+    return {name: _function(f"torch_npu.npu._npugraph_conditional_nodes.{name}") for name in names}

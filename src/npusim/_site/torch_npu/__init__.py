@@ -17,6 +17,7 @@ with _standin.collector_paused():
     from npusim import ops as _ops
     from npusim.runtime import unsimulated as _unsimulated
     from npusim.runtime.formats import Format, get_npu_format
+    from npusim.runtime.memory import erase_stream
     from torch_npu import _C, npu
 
     _device.install(npu)
@@ -30,7 +31,7 @@ globals().update(
 
 _SUBMODULES = {
     *("_inductor", "_init", "atb", "contrib", "distributed", "dynamo", "multiprocessing"),
-    *("op_plugin", "optim", "profiler", "testing", "utils", "version"),
+    *("jit", "op_plugin", "optim", "profiler", "testing", "utils", "version"),
 }
 
 

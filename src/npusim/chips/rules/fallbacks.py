@@ -93,7 +93,23 @@ _UNFOLD = _cautioned(
     "Ascend/op-plugin:op_plugin/ops/opapi/UnfoldBackwardLernelNpuOpApi.cpp",
 )
 
+
+def _sparse_reduction(name: str) -> Rule:
+    op = f"_sparse_csr_{name}.dim_dtype"
+    warning = f"The NPU does not support operator 'aten::{op}', so it will fall back to CPU."
+    source = "Ascend/pytorch:torch_npu/csrc/aten/ops/SparseCsrReductionFallbackKernelNpu.cpp"
+    return Rule("fallback", op, "always", source, test=_refuse_if_forbidden, warning=warning)
+
+
+def _refuse_if_forbidden(call: Call) -> bool:
+    if _is_forbidden():
+        raise _forbidden(call.op)
+    return True
+
+
 CPU_PATHS = (
+    _sparse_reduction("sum"),
+    _sparse_reduction("prod"),
     _SCATTER_REDUCE._replace(
         what="all but a float32 sum with `include_self`", test=_is_not_float32_sum, chips=BEFORE_950
     ),

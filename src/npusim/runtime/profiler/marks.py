@@ -75,44 +75,67 @@ class annotate:
         return annotated
 
 
-class mstx:
-    annotate = annotate
+class Bindings:
+    """`torch_npu._C._mstx`, which checks nothing. Every mark here is the host's."""
 
     @staticmethod
-    def mark(message: str, stream: Any = None, domain: str = "default") -> None:
-        if _are_valid("mark", message, stream, domain):
-            _finish(Mark(message, domain, time.time_ns()))
+    def _mark_on_host(message: str, domain: str = "default") -> None:
+        _finish(Mark(message, domain, time.time_ns()))
 
     @staticmethod
-    def range_start(message: str, stream: Any = None, domain: str = "default") -> int:
-        if not _are_valid("range_start", message, stream, domain):
-            return 0
+    def _range_start_on_host(message: str, domain: str = "default") -> int:
         range_id = next(_ids)
         if listeners:
             _open[range_id] = Mark(message, domain, time.time_ns())
         return range_id
 
     @staticmethod
-    def range_end(range_id: int, domain: str = "default") -> None:
-        if not isinstance(range_id, int):
-            warnings.warn("Invalid range id for mstx.range_end function.", stacklevel=2)
-        elif _are_valid("range_end", domain=domain) and range_id in _open:
+    def _range_end(range_id: int, domain: str = "default") -> None:
+        if range_id in _open:
             _finish(_open.pop(range_id))
 
     @staticmethod
-    def range_push(message: str, stream: Any = None, domain: str = "default") -> int:
-        """Opens a nested range on this thread, and returns its depth, from 0."""
-        if not _are_valid("range_push", message, stream, domain):
-            return -1
+    def _range_push_on_host(message: str, domain: str = "default") -> int:
         _stack(domain).append(Mark(message, domain, time.time_ns()))
         return len(_stack(domain)) - 1
 
     @staticmethod
-    def range_pop(domain: str = "default") -> int:
-        if not _are_valid("range_pop", domain=domain) or not _stack(domain):
+    def _range_pop(domain: str = "default") -> int:
+        if not _stack(domain):
             return -1
         _finish(_stack(domain).pop())
         return len(_stack(domain))
+
+
+class mstx:
+    annotate = annotate
+
+    @staticmethod
+    def mark(message: str, stream: Any = None, domain: str = "default") -> None:
+        if _are_valid("mark", message, stream, domain):
+            Bindings._mark_on_host(message, domain)
+
+    @staticmethod
+    def range_start(message: str, stream: Any = None, domain: str = "default") -> int:
+        valid = _are_valid("range_start", message, stream, domain)
+        return Bindings._range_start_on_host(message, domain) if valid else 0
+
+    @staticmethod
+    def range_end(range_id: int, domain: str = "default") -> None:
+        if not isinstance(range_id, int):
+            warnings.warn("Invalid range id for mstx.range_end function.", stacklevel=2)
+        elif _are_valid("range_end", domain=domain):
+            Bindings._range_end(range_id, domain)
+
+    @staticmethod
+    def range_push(message: str, stream: Any = None, domain: str = "default") -> int:
+        """Opens a nested range on this thread, and returns its depth, from 0."""
+        valid = _are_valid("range_push", message, stream, domain)
+        return Bindings._range_push_on_host(message, domain) if valid else -1
+
+    @staticmethod
+    def range_pop(domain: str = "default") -> int:
+        return Bindings._range_pop(domain) if _are_valid("range_pop", domain=domain) else -1
 
     @staticmethod
     def mstx_range(message: str, stream: Any = None, domain: str = "default") -> Any:

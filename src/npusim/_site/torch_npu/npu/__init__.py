@@ -51,7 +51,6 @@ from npusim.runtime.tuning import (
     set_device_limit,
     set_op_timeout_ms,
     set_stream_limit,
-    set_task_queue_enable,
     super_kernel_scope_begin,
     super_kernel_scope_end,
 )

@@ -1,0 +1,1 @@
+from npusim.compile.torchscript import optimize

@@ -1,0 +1,3 @@
+from npusim.runtime import unsimulated as _unsimulated
+
+globals().update(_unsimulated.conditional_nodes())

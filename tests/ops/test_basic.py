@@ -1,0 +1,52 @@
+import pytest
+import torch
+import torch_npu
+from op_checks import check, rand
+from torch.nn import functional
+
+
+@pytest.mark.parametrize("name", ["max", "min"])
+def test_extremes_have_int32_indices(name):
+    x = rand(3, 5)
+    values, indices = getattr(torch_npu, f"npu_{name}")(x.npu(), 1, True)
+    expected = getattr(x, name)(1, True)
+    assert torch.equal(values.cpu(), expected.values)
+    assert indices.dtype == torch.int32 and indices.tolist() == expected.indices.tolist()
+
+
+@pytest.mark.parametrize("name", ["silu", "mish"])
+def test_activations(name):
+    check(f"npu_{name}", getattr(functional, name), rand(3, 5, grad=True))
+
+
+def test_silu_in_place():
+    x = rand(4)
+    on_device = x.npu()
+    assert torch_npu.npu_silu_(on_device) is on_device
+    torch.testing.assert_close(on_device.cpu(), functional.silu(x))
+
+
+def test_slice():
+    x, out = rand(3, 5), torch.zeros(2, 3).npu()
+    check("npu_slice", lambda x, *_: x[1:3, 2:5], x, [1, 2], [2, 3])
+    torch_npu.npu_slice(x.npu(), [1, 2], [2, 3], out=out)
+    assert torch.equal(out.cpu(), x[1:3, 2:5])
+
+
+def test_bert_adam_matches_the_fused_optimizer():
+    weight, grad = rand(6), rand(6)
+    parameter = torch.nn.Parameter(weight.npu())
+    parameter.grad = grad.npu()
+    torch_npu.optim.NpuFusedBertAdam([parameter], lr=0.1, max_grad_norm=-1).step()
+    out = weight.npu(), torch.zeros(6).npu(), torch.zeros(6).npu()
+    torch_npu.npu_bert_apply_adam(0.1, 0.9, 0.999, 1e-6, grad.npu(), -1, 0, 0.01, out=out)
+    torch.testing.assert_close(out[0].cpu(), parameter.detach().cpu())
+    with pytest.raises(NotImplementedError, match="clipping"):
+        torch_npu.npu_bert_apply_adam(0.1, 0.9, 0.999, 1e-6, grad.npu(), 1, 2, 0.01, out=out)
+
+
+def test_jit_optimize_swaps_gelu_for_fast_gelu():
+    x = rand(8).npu()
+    traced = torch.jit.trace(lambda x: functional.gelu(x * 2), x)
+    torch_npu.jit.optimize(traced)
+    assert "npu::fast_gelu" in str(traced.graph) and "aten::gelu" not in str(traced.graph)
