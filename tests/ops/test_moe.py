@@ -187,5 +187,6 @@ def test_unpermute_keeps_its_input_alive_only_for_probs():
     tokens = torch.ones(4, 8, device="npu", requires_grad=True)
     order = torch.arange(4, dtype=torch.int32, device="npu")
     for probs in (None, torch.ones(4, 1, device="npu")):
-        saved = torch.ops.npu.npu_moe_token_unpermute(tokens, order, probs).grad_fn.saved_tensors
+        result = torch.ops.npu.npu_moe_token_unpermute(tokens, order, probs)
+        saved = result.grad_fn.saved_tensors
         assert any(tensor is tokens for tensor in saved) == (probs is not None)

@@ -155,10 +155,11 @@ def branch(x, side, join):
 
 
 def test_a_side_stream_must_be_joined():
-    x, side = torch.ones(2, device="npu"), torch.npu.Stream()
+    # The pool goes round, so one new stream may be the default capture stream. Two differ.
+    x, main, side = torch.ones(2, device="npu"), torch.npu.Stream(), torch.npu.Stream()
     with pytest.raises(RuntimeError, match="107025"):
-        capture(lambda: branch(x, side, join=False))
-    graph, out = capture(lambda: branch(x, side, join=True))
+        capture(lambda: branch(x, side, join=False), stream=main)
+    graph, out = capture(lambda: branch(x, side, join=True), stream=main)
     graph.replay()
     assert out.tolist() == [4, 4]
 

@@ -1,13 +1,16 @@
-"""The copies between devices that nn.DataParallel needs, which only torch's CUDA builds have.
+"""What nn.DataParallel needs and only torch's CUDA builds have.
 
-Source: Ascend/pytorch:torch_npu/csrc/npu/DataParallelComm.cpp supplies them on the hardware.
+Source: Ascend/pytorch:torch_npu/csrc/npu/DataParallelComm.cpp supplies the copies on the hardware.
 """
 
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from npusim.runtime import streams
+from npusim.runtime import compat, streams
+from npusim.runtime.devices import DeviceContext
 
 
 def _on(index: int) -> torch.device:
@@ -48,6 +51,23 @@ def _gather(tensors: Sequence[torch.Tensor], dim: int, destination: int | None) 
     return torch.cat([tensor.to(device) for tensor in tensors], dim)
 
 
+def _apply_replicas(
+    modules: Sequence[torch.nn.Module],
+    inputs: Sequence[Any],
+    kwargs_tup: Sequence[dict[str, Any]] | None = None,
+    devices: Sequence[Any] | None = None,
+) -> list[Any]:
+    """In turn, where torch_npu 2.7.1 (torch_npu/utils/_module.py) starts a thread for each."""
+    outputs = []
+    for position, (module, given) in enumerate(zip(modules, inputs, strict=True)):
+        arguments = given if isinstance(given, list | tuple) else (given,)
+        with DeviceContext(devices[position] if devices else None):
+            outputs.append(module(*arguments, **(kwargs_tup[position] if kwargs_tup else {})))
+    return outputs
+
+
 def install() -> None:
+    if compat.REPLICAS_NEED_CUDA:
+        vars(sys.modules["torch.nn.parallel.data_parallel"])["parallel_apply"] = _apply_replicas
     for function in (_broadcast, _broadcast_coalesced, _scatter, _gather):
         setattr(torch._C, function.__name__, function)

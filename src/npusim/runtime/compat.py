@@ -17,6 +17,8 @@ DYNAMO_ANNOTATES_STREAMS = TORCH >= (2, 10)
 CONSTANT_FLOATS_CRASH_DYNAMO = TORCH < (2, 13)
 # Before, `npugraphs` takes every graph for a forward pass that awaits its backward. Goes with 2.10.
 NPUGRAPHS_KNOWS_INFERENCE = TORCH >= (2, 11)
+# nn.DataParallel runs its replicas through torch.cuda. Goes when 2.9 is dropped.
+REPLICAS_NEED_CUDA = TORCH < (2, 10)
 
 
 def refresh_traced_stream() -> None:

@@ -18,6 +18,12 @@ namespace {
 
 constexpr auto kCopy = "aten::copy_";
 
+// float8, float4 and their like, some of which the CPU of an older torch cannot copy.
+bool is_opaque(const at::Tensor& tensor) {
+  return tensor.itemsize() == 1 && !at::isIntegralType(tensor.scalar_type(), true) &&
+         !tensor.is_neg();
+}
+
 struct Transfer {
   Transfer(const at::Tensor& destination, const at::Tensor& source)
       : upload(!source.is_privateuseone()),
@@ -35,7 +41,11 @@ struct Transfer {
       check::copy(step, from, to, upload, download);
     }
     HostScope scope;
-    to.copy_(from);
+    if (is_opaque(to) && is_opaque(from) && to.dtype() == from.dtype()) {
+      to.view(at::kByte).copy_(from.view(at::kByte));
+    } else {
+      to.copy_(from);
+    }
   }
 
   const bool upload;
