@@ -158,7 +158,7 @@ CHIPS: tuple[Chip, ...] = (
     _950,
 )
 
-FAMILIES = ("910A", "310P", "A2", "A3", "950")
+FAMILIES = tuple(dict.fromkeys(chip.family for chip in CHIPS))
 
 ALIASES = {
     "310p": _310P.name,

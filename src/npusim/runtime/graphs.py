@@ -22,7 +22,7 @@ from npusim.runtime import (
     refusals,
     sites,
     streams,
-    tuning,
+    super_kernel,
 )
 
 if TYPE_CHECKING:
@@ -131,10 +131,7 @@ class NPUGraph:
         optimize_options: dict[str, Any] | None = None,
         debug_options: dict[str, Any] | None = None,
     ) -> None:
-        """On hardware this merges kernels, which changes no value."""
-        tuning.check_super_kernel_options(
-            optimize_options=optimize_options, debug_options=debug_options
-        )
+        super_kernel.check_options(optimize_options=optimize_options, debug_options=debug_options)
         if not self._graph.captured():
             refusals.refuse("graph_not_captured", "super_kernel_optimize")
 

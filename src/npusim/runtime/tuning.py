@@ -71,14 +71,6 @@ def set_op_timeout_ms(timeout: int) -> None:
     torch.ops.npu.set_op_timeout_ms(timeout)
 
 
-def super_kernel_scope_begin(scope_name: str | None = None) -> None:
-    torch.ops.npu.super_kernel_scope_begin(scope_name)
-
-
-def super_kernel_scope_end(scope_name: str | None = None) -> None:
-    torch.ops.npu.super_kernel_scope_end(scope_name)
-
-
 def set_deterministic_level(level: int) -> None:
     global _deterministic_level
     if type(level) is not int or level < 0:
@@ -181,7 +173,7 @@ aclnn = _Aclnn()
 
 
 class _FftPlanCache:
-    """The CPU's transforms keep no plans here, so it stays empty."""
+    """No plans are made here, so it stays empty. Source: Ascend/op-plugin:FFTCommonOpApi.cpp."""
 
     max_size = 10
 
@@ -198,43 +190,3 @@ class _FftPlanCache:
 
 
 fft_plan_cache = _FftPlanCache()
-
-# Source: Ascend/pytorch:torch_npu/npu/graphs.py. A list holds strings.
-_SUPER_KERNEL_OPTIONS: dict[str, dict[str, Any]] = {
-    "optimize_options": {
-        **dict.fromkeys(("preload_code", "split_mode", "stream_fusion", "early_start"), int),
-        **dict.fromkeys(("constant_codegen", "auto_op_parallel"), int),
-        **dict.fromkeys(("dcci_before_kernel_start", "dcci_after_kernel_end"), list),
-        **dict.fromkeys(("dcci_disable_on_kernel", "ubuf_lock_ignore_kernel"), list),
-        "opt_extend": str,
-        "aggressive_opt_strategies": {
-            f"{kind}_breaker_bypass": int for kind in ("event", "value", "task")
-        },
-    },
-    "debug_options": {
-        **dict.fromkeys(("debug_sync_all", "debug_op_exec_trace"), int),
-        **dict.fromkeys(("debug_cross_core_sync_check", "debug_per_op_max_core_num"), int),
-        "debug_extend": str,
-    },
-}
-
-
-def _check_option(name: str, value: Any, expected: Any) -> None:
-    kind = dict if isinstance(expected, dict) else expected
-    if not isinstance(value, kind):
-        message = f"{name} must be {kind.__name__}, got {type(value).__name__}"
-        raise refusal(message, Module.PTA, Code.PARAM)
-    if kind is list:
-        for position, element in enumerate(value):
-            _check_option(f"{name}[{position}]", element, str)
-    elif kind is dict:
-        for key, member in value.items():
-            if key not in expected:
-                raise refusal(f"Invalid {name} key: {key!r}.", Module.PTA, Code.PARAM)
-            _check_option(f"{name}[{key!r}]", member, expected[key])
-
-
-def check_super_kernel_options(**given: Any) -> None:
-    for name, value in given.items():
-        if value is not None:
-            _check_option(f"{name} param", value, _SUPER_KERNEL_OPTIONS[name])

@@ -39,6 +39,7 @@ from npusim.runtime.options import (
 )
 from npusim.runtime.random import _get_rng_state_offset, _set_rng_state_offset
 from npusim.runtime.streams import _launch_host_func, _sleep, _subscribe_report, _unsubscribe_report
+from npusim.runtime.super_kernel import super_kernel_scope_begin, super_kernel_scope_end
 from npusim.runtime.tuning import (
     _get_deterministic_level,
     aclnn,
@@ -51,8 +52,6 @@ from npusim.runtime.tuning import (
     set_device_limit,
     set_op_timeout_ms,
     set_stream_limit,
-    super_kernel_scope_begin,
-    super_kernel_scope_end,
 )
 from torch_npu.npu import (
     _backends,

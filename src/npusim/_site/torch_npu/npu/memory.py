@@ -1,10 +1,7 @@
 from npusim.runtime.allocator_settings import _set_allocator_settings
 from npusim.runtime.memory import (
-    MemPool,
-    NPUPluggableAllocator,
     caching_allocator_alloc,
     caching_allocator_delete,
-    change_current_allocator,
     empty_cache,
     get_allocator_backend,
     get_per_process_memory_fraction,
@@ -27,6 +24,11 @@ from npusim.runtime.memory import (
     reset_peak_host_memory_stats,
     reset_peak_memory_stats,
     set_per_process_memory_fraction,
+)
+from npusim.runtime.pools import (
+    MemPool,
+    NPUPluggableAllocator,
+    change_current_allocator,
     use_mem_pool,
 )
 from npusim.runtime.snapshot import (

@@ -1,9 +1,11 @@
 from npusim.chips.toolkit import get_cann_version
-from npusim.runtime.utilities import (
-    FlopsCounter,
+from npusim.runtime.combined import (
     get_part_combined_tensor,
     is_combined_tensor_valid,
     npu_combine_tensors,
+)
+from npusim.runtime.utilities import (
+    FlopsCounter,
     reset_thread_affinity,
     save_async,
     set_thread_affinity,
