@@ -30,3 +30,42 @@ def test_a_matmul_with_a_wider_result():
     x = torch.tensor([[257.0, 1.0]]).half().npu()
     assert torch.mm(x, x.T, out_dtype=torch.float32).item() == 257**2 + 1
     assert torch.addmm(x[:, 1:], x, x.T, torch.float32, beta=3).item() == 257**2 + 4
+
+
+@pytest.mark.parametrize(
+    "dtype, call",
+    [
+        (torch.bool, torch.abs),
+        (torch.bool, lambda x: F.pad(x, (1, 1), mode="reflect")),
+        (torch.bool, lambda x: F.pad(x, (1, 1, 1, 1), mode="replicate")),
+        (torch.int32, lambda x: torch.histc(x, 3)),
+        (torch.int64, lambda x: torch.round(x * 7, decimals=-1)),
+        (torch.int64, lambda x: F.max_unpool2d(x, x.long().cumsum(-1) * 0 + 1, 2)),
+    ],
+)
+def test_integers_and_bool(dtype, call):
+    x = (torch.arange(8).view(2, 2, 2) % 3).to(dtype)
+    torch.testing.assert_close(call(x.npu()).cpu(), call(x.double()).to(dtype))
+
+
+def test_one_hot_keeps_int32():
+    result = F.one_hot(torch.tensor([2, 0], dtype=torch.int32).npu())
+    assert result.dtype == torch.int32 and result.tolist() == [[0, 0, 1], [1, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    "first, second", [(torch.half, torch.float), (torch.float, torch.bfloat16)]
+)
+@pytest.mark.parametrize("shape", [(3, 2), (4, 3, 2), (3,)])
+def test_a_product_of_two_dtypes_has_the_first(first, second, shape):
+    x, y = torch.full((2, 3), 2.0), torch.full(shape, 3.0)
+    left, right = x.to(first).npu().requires_grad_(), y.to(second).npu()
+    graph = torch.npu.NPUGraph()
+    with torch.no_grad(), torch.npu.graph(graph):
+        replayed = left @ right
+    graph.replay()
+    result = left @ right
+    for each in (result, replayed):
+        torch.testing.assert_close(each.detach().cpu(), (x @ y).to(first))
+    result.sum().backward()
+    assert left.grad.dtype == first and left.grad.unique().tolist() == [y.numel()]

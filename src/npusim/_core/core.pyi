@@ -52,6 +52,9 @@ def describe(op: str, argument: str, role: str, /) -> None:
     range), "rows" (only the indexed rows are used), "matrix" (the left operand of a product).
     """
 
+def widen(op: str, narrow: torch.dtype, wide: torch.dtype, /) -> None:
+    """When the first argument is `narrow`, the host computes in `wide` and casts the results."""
+
 def add_rule(
     op: str, rule: int, effect: str, conditions: Sequence[tuple[str, str, str, Sequence[int]]], /
 ) -> bool:

@@ -1,7 +1,7 @@
 """ATen operators that Ascend runs and PyTorch's CPU kernels do not, at all or in some dtypes.
 
-Sources: Ascend/op-plugin:op_plugin/config/op_plugin_functions.yaml and test/test_base_ops/.
-The core calls these with CPU tensors.
+Sources: Ascend/op-plugin:op_plugin/config/op_plugin_functions.yaml and test/test_base_ops/, and
+the dtypes listed in Ascend/pytorch:docs/zh/api/native_api/pytorch_2-13-0/.
 """
 
 from collections.abc import Callable
@@ -13,46 +13,45 @@ from torch import Tensor
 from npusim._core import core
 
 _HALVES = (torch.float16, torch.bfloat16)
-_WIDENED = """
-    _cdist_forward _cdist_backward avg_pool3d avg_pool3d_backward _upsample_bilinear2d_aa
-    _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward
-"""
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+# The dtypes that the CPU lacks, the one that it computes in, and the operators.
+_WIDENED = (
+    (
+        _HALVES,
+        torch.float32,
+        """_cdist_forward _cdist_backward avg_pool3d avg_pool3d_backward _upsample_bilinear2d_aa
+        _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward
+        multilabel_margin_loss_forward multilabel_margin_loss_backward""",
+    ),
+    (_INTEGERS, torch.float64, "histc max_unpool2d round.decimals"),
+    (
+        (torch.bool,),
+        torch.uint8,
+        """abs reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
+        replication_pad2d replication_pad3d""",
+    ),
+)
 
 _library = torch.library.Library("aten", "IMPL")
-
-
-def _wide(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype in _HALVES else value
-
-
-def _widened(name: str) -> Callable[..., Tensor]:
-    def kernel(first: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        result = getattr(torch.ops.aten, name).default(*map(_wide, (first, *args)), **kwargs)
-        return result.to(first.dtype)
-
-    return kernel
 
 
 def _with_result_dtype(name: str) -> Callable[..., Tensor]:
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
         *operands, dtype = args
-        return getattr(torch, name)(*map(_wide, operands), **kwargs).to(dtype)
+        wide = (each.float() if each.dtype in _HALVES else each for each in operands)
+        return getattr(torch, name)(*wide, **kwargs).to(dtype)
 
     return kernel
 
 
-def _histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    """Of integers too. Source: op_plugin/ops/opapi/HistcKernelNpuOpApi.cpp."""
-    return torch.histc(x if x.is_floating_point() else x.double(), bins, min, max).to(x.dtype)
-
-
 def install() -> None:
-    kernels: dict[str, Callable[..., Any]] = {
-        "histc": _histc,
-        **{name: _widened(name) for name in _WIDENED.split()},
-        **{f"{name}.dtype": _with_result_dtype(name) for name in ("mm", "bmm", "addmm", "baddbmm")},
-    }
-    for name, kernel in kernels.items():
-        if core.has_operator(f"aten::{name}"):
-            _library.impl(name, kernel, "PrivateUse2")
+    for lacking, wide, names in _WIDENED:
+        for name in names.split():
             core.route(f"aten::{name}")
+            for narrow in lacking:
+                core.widen(f"aten::{name}", narrow, wide)
+    for name in ("mm", "bmm", "addmm", "baddbmm"):
+        if core.has_operator(f"aten::{name}.dtype"):
+            _library.impl(f"{name}.dtype", _with_result_dtype(name), "PrivateUse2")
+            core.route(f"aten::{name}.dtype")

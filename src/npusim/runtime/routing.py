@@ -10,7 +10,7 @@ _WHOLE = """
     constant_pad_nd repeat logsumexp _safe_softmax _euclidean_dist dist linalg_pinv.atol_rtol_tensor
     binary_cross_entropy_with_logits soft_margin_loss soft_margin_loss_backward celu mvlgamma
     nan_to_num deg2rad rad2deg isinf _batch_norm_no_update _native_batch_norm_legit_no_training
-    rrelu_with_noise_backward rsub.Scalar
+    rrelu_with_noise_backward rsub.Scalar mv
 """
 
 # They return a number to the host.
@@ -62,9 +62,10 @@ _ROLES = (
         """index.Tensor _index_put_impl_ index_select gather scatter_.src scatter_.value
         scatter_add_ index_add_ index_copy_ index_fill_.int_Scalar""",
     ),
-    ("matrix", "self", "mm bmm"),
+    ("matrix", "self", "mm bmm mv"),
+    ("matrix", "mat", "addmv"),
     ("matrix", "mat1", "addmm"),
-    ("matrix", "batch1", "baddbmm"),
+    ("matrix", "batch1", "baddbmm addbmm"),
     ("host", "indices", "index.Tensor index.Tensor_out _index_put_impl_"),
     ("host", "input_lengths", "_ctc_loss.Tensor _ctc_loss_backward.Tensor"),
     ("host", "target_lengths", "_ctc_loss.Tensor _ctc_loss_backward.Tensor"),
@@ -84,7 +85,6 @@ def _present(names: str) -> list[str]:
 
 
 def install() -> None:
-
     for op in _present(_WHOLE):
         core.route(op)
     for op in _present(_SYNCHRONIZING):

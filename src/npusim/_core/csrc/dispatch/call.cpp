@@ -4,6 +4,7 @@
 #include "check/rows.h"
 #include "dispatch/deferred.h"
 #include "dispatch/kernels.h"
+#include "dispatch/widening.h"
 #include "memory/loan.h"
 
 namespace npusim {
@@ -203,19 +204,6 @@ void check_call(
   check::access(step, narrowed);
 }
 
-bool runs_in_float32(const Plan& plan, c10::ArrayRef<c10::IValue> arguments) {
-  constexpr int64_t kFewestRows = 8; // With fewer, converting the other operand costs more.
-  const auto fits = [](const c10::IValue& value) {
-    return !value.isTensor() ||
-           (value.toTensor().scalar_type() == at::kHalf && is_plain(value.toTensor()));
-  };
-  if (plan.matrix < 0 || !std::all_of(arguments.begin(), arguments.end(), fits)) {
-    return false;
-  }
-  const at::Tensor& matrix = arguments[plan.matrix].toTensor();
-  return matrix.dim() >= 2 && matrix.size(-2) >= kFewestRows;
-}
-
 void run_on_host(
     const Plan& plan,
     const c10::OperatorHandle& op,
@@ -233,14 +221,11 @@ void run_on_host(
   }
   HostScope scope;
   try {
-    if (op == plan.op && runs_in_float32(plan, torch::jit::last(stack, plan.uses.size()))) {
-      for (auto value = stack.end() - plan.uses.size(); value != stack.end(); ++value) {
-        visit_tensors(*value, [](at::Tensor& tensor) { tensor = tensor.to(at::kFloat); });
-      }
-      op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
-      stack.back() = stack.back().toTensor().to(at::kHalf);
+    const auto arguments = torch::jit::last(stack, plan.uses.size());
+    if (const auto wide = op == plan.op ? wider_dtype(plan, arguments) : std::nullopt) {
+      run_widened(plan, stack, *wide);
     } else if (plan.host_key == c10::DispatchKey::CPU) {
-      op.redispatchBoxed(host_keys(torch::jit::last(stack, plan.uses.size())), &stack);
+      op.redispatchBoxed(host_keys(arguments), &stack);
     } else {
       op.callBoxedForDispatchKey(plan.host_key, stack);
     }

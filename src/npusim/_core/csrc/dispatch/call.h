@@ -69,10 +69,6 @@ void run_on_host(
     c10::DeviceIndex device,
     RandomState* random);
 
-// Most CPUs have no float16 matrix product. In float32, rounded once, it is many times faster, and
-// the CPU's kernel accumulates in float32 too.
-bool runs_in_float32(const Plan& plan, c10::ArrayRef<c10::IValue> arguments);
-
 void launch(Plan& plan, Stack& stack, Verdict verdict);
 
 } // namespace npusim

@@ -3,6 +3,8 @@
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_cpu_dispatch.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/matmul_native.h>
+#include <ATen/ops/one_hot_native.h>
 #include <ATen/ops/ones_like.h>
 
 #include "dispatch/kernels.h"
@@ -55,6 +57,20 @@ std::tuple<at::Tensor, at::Tensor> dropout_on_host(
   return {input.mul(mask).mul_(p == 1 ? 0 : 1 / (1 - p)), mask};
 }
 
+// It takes int32 too. Source: op-plugin:op_plugin/ops/opapi/OneHotKernelNpuOpApi.cpp
+at::Tensor one_hot(const at::Tensor& self, int64_t classes) {
+  return self.scalar_type() == at::kInt
+             ? at::native::one_hot(self.to(at::kLong), classes).to(at::kInt)
+             : at::native::one_hot(self, classes);
+}
+
+// torch may swap the operands, and the hardware's result has the dtype of the first.
+// Source: op-plugin:op_plugin/ops/opapi/MatmulKernelNpuOpApi.cpp
+at::Tensor matmul(const at::Tensor& self, const at::Tensor& other) {
+  const at::Tensor result = at::native::matmul(self, other);
+  return self.dtype() == other.dtype() ? result : result.to(self.scalar_type());
+}
+
 // Looks only at sizes and types, so it serves fake tensors too.
 int64_t choose_attention(
     const at::Tensor& query,
@@ -77,6 +93,9 @@ void register_composites() {
   }
   install_kernel(
       "aten::native_dropout", kHostKernelKey, torch::CppFunction(TORCH_FN(dropout_on_host)));
+  // Their rules (chips/rules/native.py) put a guard in front, which calls these.
+  install_kernel("aten::matmul", kOwnKernelKey, torch::CppFunction(TORCH_FN(matmul)));
+  install_kernel("aten::one_hot", kOwnKernelKey, torch::CppFunction(TORCH_FN(one_hot)));
   install_own_kernel("aten::_fused_sdp_choice", TORCH_FN(choose_attention));
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&choose_attention);
 }

@@ -4,6 +4,7 @@
 
 #include "check/checker.h"
 #include "dispatch/kernels.h"
+#include "dispatch/widening.h"
 #include "runtime/graph.h"
 
 namespace npusim {
@@ -143,7 +144,7 @@ class KernelTask : public AddressedTask {
 
   void write_through_out() {
     const auto defined = [](const at::Tensor& result) { return result.defined(); };
-    if (results_.size() == plan_.result_sources.size() && !runs_in_float32(plan_, arguments_) &&
+    if (results_.size() == plan_.result_sources.size() && !wider_dtype(plan_, arguments_) &&
         std::all_of(results_.begin(), results_.end(), defined)) {
       if (const auto out = find_out_variant(plan_)) {
         op_ = *out;

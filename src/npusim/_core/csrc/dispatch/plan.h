@@ -74,6 +74,8 @@ struct Plan {
   bool indexes = false;
   bool selects_rows = false;
   int matrix = -1; // The left operand, if this is a matrix product.
+  // For dtypes of the first argument that the CPU lacks, the dtype to compute in.
+  std::vector<std::pair<at::ScalarType, at::ScalarType>> widenings;
   std::vector<Rule> rules;
   std::atomic<int64_t> calls{0};
 };

@@ -83,6 +83,9 @@ void bind_operators(py::module_& module) {
         }
         return plan != nullptr;
       });
+  module.def("widen", [](const std::string& op, at::ScalarType narrow, at::ScalarType wide) {
+    existing_plan(op).widenings.emplace_back(narrow, wide);
+  });
   module.def("dtype_code", [](at::ScalarType dtype) { return static_cast<int>(dtype); });
   module.def("suspend_rules", [](bool on) { return std::exchange(rules_suspended, on); });
   module.def("keep_cpu_strides", [](bool on) { return std::exchange(cpu_strides, on); });
