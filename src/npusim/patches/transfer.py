@@ -184,4 +184,6 @@ def install(profiler: Any) -> None:
     _disable_script()
     _forget_cuda_in_dynamo()
     _replace_in("has_triton", lambda **_: False, "torch.utils._triton", "torch._dynamo.utils")
+    # With Triton installed, dynamo would ask "CUDA" for its capability.
+    _replace_in("has_triton_package", lambda: False, "torch.utils._triton")
     _replace_in("get_gpu_type", lambda: "npu", "torch._inductor.utils")

@@ -65,6 +65,9 @@ struct CopyTask : AddressedTask {
 };
 
 void copy_on(Stream& stream, const at::Tensor& destination, const at::Tensor& source) {
+  if (C10_UNLIKELY(stream.parked)) {
+    settle(stream); // Or this copy, as of DDP's gradients, would queue all that follows it.
+  }
   if (C10_UNLIKELY(stream.defers())) {
     source.expand(destination.sizes()); // Raises now if the sizes do not fit.
     at::assert_no_internal_overlap(destination);
