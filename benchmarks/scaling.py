@@ -51,7 +51,7 @@ def graph_nodes(count: int) -> object:
     return graph
 
 
-CASES = {operators: 100_000, tensors: 20_000, streams: 5_000, graph_nodes: 5_000}
+CASES = {operators: 100_000, tensors: 20_000, streams: 5_000, graph_nodes: 30_000}
 
 
 def measure(name: str, count: int) -> None:
