@@ -138,3 +138,9 @@ def test_tensors_without_bytes_have_a_format():
         assert torch_npu.get_npu_format(fake) == 2 and "npu:0" in repr(fake)
     assert torch_npu.get_npu_format(torch.empty(2, device="meta")) == 2
     assert torch_npu.get_npu_format(torch._to_functional_tensor(torch.ones(2).npu())) == 2
+
+
+def test_an_event_from_another_process_belongs_to_its_device():
+    handle = torch.npu.Event(interprocess=True).ipc_handle()
+    event = torch.npu.Event.from_ipc_handle(1, handle)
+    assert event.device == torch.device("npu:1") and event.query()

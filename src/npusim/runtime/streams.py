@@ -1,6 +1,7 @@
 """Streams and events. Source: Ascend/pytorch:torch_npu/npu/streams.py and utils.py."""
 
 import ctypes
+import functools
 import os
 import threading
 import time
@@ -131,6 +132,9 @@ def private_stream(device: Device = None) -> Stream:
     return Stream(stream_id=core.private_stream(index), device_index=index)
 
 
+_idle_stream = functools.cache(private_stream)
+
+
 def current_stream(device: Device = None) -> Stream:
     devices._lazy_init()
     index = devices.index_of(device)
@@ -228,7 +232,9 @@ class Event(torch.Event):
 
     @classmethod
     def from_ipc_handle(cls, device: Device, handle: bytes) -> "Event":
-        return cls(interprocess=True)
+        event = cls(interprocess=True)
+        event.record(_idle_stream(devices.index_of(device)))  # It now belongs to that device.
+        return event
 
     def __repr__(self) -> str:
         state = f"{self.npu_event:#x}" if self.npu_event else "uninitialized"
