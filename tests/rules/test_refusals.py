@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import commands
 import pytest
 import torch
 import torch.nn.functional as F
@@ -43,7 +44,11 @@ DTYPES = [
     ("DT_DOUBLE", lambda d: ones(2, dtype=d).repeat_interleave(2), f64),
     ("DT_DOUBLE", lambda d: ones(2, dtype=d).repeat_interleave(rows()), f64),
     ("aclnnCat.*DT_UINT64", lambda d: torch.cat([ones(2, dtype=d)] * 2), torch.uint64),
-    ("aclnnInplaceZero.*DT_UINT64", lambda d: torch.zeros(2, dtype=d, device="npu"), torch.uint64),
+    (
+        "aclnnInplaceZero.*DT_FLOAT8",
+        lambda d: torch.zeros(2, dtype=d, device="npu"),
+        torch.float8_e5m2,
+    ),
     ("DT_FLOAT8_E4M3FN", lambda d: torch.zeros(2, dtype=d, device="npu"), fp8),
     ("aclnnGather", lambda d: ones(2, dtype=d).gather(0, rows()), c64),
     ("aclnnIsClose", lambda d: torch.isclose(*[ones(2, dtype=d)] * 2), c64),
@@ -173,3 +178,9 @@ def test_rules_follow_the_chip(chip, first, falls_back):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout.split() == [first, "ran", "ran"]
     assert ("aten::logit" in done.stderr) == falls_back
+
+
+def test_only_an_older_cann_cannot_zero_uint64():
+    assert torch.zeros(2, dtype=torch.uint64, device="npu").tolist() == [0, 0]
+    code = "import torch; torch.zeros(2, dtype=torch.uint64, device='npu')"
+    assert "DT_UINT64" in commands.npusim("run", "--cann", "8.5.0", "-c", code).stderr

@@ -259,3 +259,31 @@ def test_a_bad_start_up_file_is_refused(text, phrase, tmp_path, monkeypatch):
         environment.check()
     path.write_text('{"defaultDevice": {"default_device": "0"}}')
     environment.check()
+
+
+def test_one_optimizers_overflow_skips_the_next_ones_step():
+    scaler = torch.npu.amp.GradScaler()
+    weights = [nn.Parameter(torch.ones(1).npu()) for _ in range(2)]
+    scaler.scale(weights[0] * torch.inf + weights[1]).backward()
+    for optimizer in [torch.optim.SGD([weight], lr=1) for weight in weights]:
+        scaler.step(optimizer)
+    assert [weight.item() for weight in weights] == [1, 1]
+
+
+def test_an_unknown_option_is_refused():
+    with pytest.raises(RuntimeError, match="invalid npu option name:ACL_OP_SELECT_IMPL"):
+        torch.npu.set_option({"ACL_OP_SELECT_IMPL": "high_precision"})
+
+
+def test_after_a_restart_a_tensor_must_be_restored():
+    code = """
+        import npusim; npusim.activate()
+        import pytest, torch
+        stale, restored = torch.ones(2).npu(), torch.ones(2).npu()
+        torch.npu.restart_device(0, rebuild_all_resources=True)
+        for use in (stale.cpu, stale.neg):
+            with pytest.raises(RuntimeError, match="There is unsafe data"):
+                use()
+        print((restored.copy_(torch.zeros(2)) + torch.ones(2).npu()).tolist())
+    """
+    assert output(python(code)) == "[1.0, 1.0]"

@@ -178,6 +178,13 @@ def use_pool(pool: PoolUser | None, /) -> None:
 def erase_stream(storage: torch.UntypedStorage, stream: torch.Stream, /) -> None:
     """Undoes `record_stream`."""
 
+def mark_unsafe(device: int, /) -> None:
+    """Marks every block. A block is safe again once it is copied into or allocated anew."""
+
+def mark_safe(storage: torch.UntypedStorage, /) -> None: ...
+def is_safe(storage: torch.UntypedStorage, /) -> bool: ...
+def set_refuses_unsafe(on: bool, /) -> None: ...
+def refuses_unsafe() -> bool: ...
 def has_bytes(tensor: torch.Tensor, /) -> bool:
     """False for fake, meta, functional and empty tensors."""
 

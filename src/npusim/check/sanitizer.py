@@ -64,6 +64,10 @@ class _Operand(NamedTuple):
     written: bool
 
 
+def _on_device(value: Any) -> bool:
+    return torch.is_tensor(value) and value.device.type == "npu" and core.has_bytes(value)
+
+
 def _operands(schema: Any, args: Any, kwargs: Any, results: Any) -> Iterator[_Operand]:
     """Views touch no bytes, so they are left out."""
     given = (
@@ -75,7 +79,7 @@ def _operands(schema: Any, args: Any, kwargs: Any, results: Any) -> Iterator[_Op
             alias = slot.alias_info
             if alias is None or (alias.is_write and not are_results):
                 for tensor in tree_leaves(value):
-                    if torch.is_tensor(tensor) and tensor.is_npu and core.has_bytes(tensor):
+                    if _on_device(tensor):
                         yield _Operand(
                             tensor, slot.name * (not are_results), are_results or bool(alias)
                         )

@@ -87,7 +87,9 @@ class GradScaler(torch.amp.GradScaler):
     def _maybe_opt_step(
         self, optimizer: Any, optimizer_state: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
-        found = optimizer_state["found_inf_per_device"].values()
+        """An overflow that one optimizer has met skips those that step after it too."""
+        states = self._per_optimizer_states.values()
+        found = [flag for state in states for flag in state["found_inf_per_device"].values()]
         if self._dynamic and any(flag.item() for flag in found):
             print("Gradient overflow. Skipping step")
             return None

@@ -166,6 +166,17 @@ for _handler in (_Paged, _Inference, _Training):
     register_npu_graph_handler(list(_handler.UPDATE_SPECS))(_handler)
 
 
+def update_attention(stream: Any, handle: Any, event: Any, *args: Any, **kwargs: Any) -> Any:
+    """Replaces a task group's attention call and releases the replay, in one call."""
+    graphs.graph_task_update_begin(stream, handle)
+    try:
+        results = torch.ops.npu.npu_fused_infer_attention_score.out(*args, **kwargs)
+    finally:
+        graphs.graph_task_update_end(stream)
+    event.record(stream)
+    return results
+
+
 class AutoDispatch(TorchDispatchMode):
     """Active while a graph is captured with auto_dispatch_capture."""
 

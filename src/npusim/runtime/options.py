@@ -19,6 +19,14 @@ _CHOICES: dict[str, Container[str]] = {
     "ACL_OP_DEBUG_LEVEL": list("01234"),
     "ACL_OP_COMPILER_CACHE_MODE": ["disable", "enable", "force"],
 }
+# The same on the branches 2.7.1 to 2.12 and on master.
+_OTHER_NAMES = """
+    ACL_DEBUG_DIR ACL_OPTYPELIST_FOR_IMPLMODE ACL_OP_COMPILER_CACHE_DIR ACL_OP_DEBUG_OPTION
+    ALLOW_CONV_HF32 ALLOW_INTERNAL_FORMAT ALLOW_MATMUL_HF32 CUBE_MATH_TYPE FORCE_ACLNN_OP_LIST
+    MM_BMM_ND_ENABLE NPU_FUZZY_COMPILE_BLACKLIST OP_HOOK_ENABLE STRONG_CONSISTENCY
+    TORCH_NPU_USE_COMPATIBLE_IMPL autotune autotunegraphdumppath bmmv2_enable jitCompile
+    jitCompileInit mdldumpconfigpath mdldumpswitch
+"""
 _NOT_ON_950 = {"jitCompile": "jit_compile", "ALLOW_INTERNAL_FORMAT": "allow_internal_format"}
 _values: dict[str, str] = {}
 
@@ -36,6 +44,8 @@ def set_option(option: dict[str, Any]) -> None:
         raise errors.refusal("npu option must be a dict.", Module.PTA, Code.PARAM, TypeError)
     for name, given in option.items():
         value = str(given)
+        if name not in _CHOICES and name not in _OTHER_NAMES.split():
+            raise errors.announce(RuntimeError(f"invalid npu option name:{name}"))
         if name in _CHOICES and value not in _CHOICES[name]:
             message = f"value of {name} should be in {_CHOICES[name]} but got {value}"
             raise errors.refusal(message, Module.PTA, Code.PARAM, ValueError)
@@ -81,11 +91,12 @@ def get_mm_bmm_format_nd() -> bool:
 
 
 def use_compatible_impl(is_enable: bool) -> None:
-    _switch("COMPATIBLE_IMPL", is_enable)
+    set_option({"TORCH_NPU_USE_COMPATIBLE_IMPL": int(bool(is_enable))})
 
 
 def are_compatible_impl_enabled() -> bool:
-    return _enabled("COMPATIBLE_IMPL", os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL") == "1")
+    name = "TORCH_NPU_USE_COMPATIBLE_IMPL"
+    return _values.get(name, os.environ.get(name)) == "1"
 
 
 def task_queue_mode() -> int:

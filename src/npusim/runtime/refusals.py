@@ -124,6 +124,10 @@ _REFUSALS: dict[str, Callable[..., Exception]] = {
         "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast. "
         "Use binary_cross_entropy_with_logits or BCEWithLogitsLoss, without the sigmoid."
     ),
+    # core/npu/NPURecovery.cpp
+    "unsafe_data": lambda: errors.refusal(
+        "There is unsafe data in the input tensor.", Module.PTA, Code.VALUE
+    ),
     # core/npu/NPUEvent.cpp
     "event_device": lambda event, stream: errors.refusal(
         f"Event device {event} does not match recording stream's device {stream}.",

@@ -105,6 +105,11 @@ def disable_deterministic_with_backward(tensor: torch.Tensor) -> torch.Tensor:
     return _Determinism.apply(tensor, False)
 
 
+# What torch._dynamo.forbid_in_graph does, without importing dynamo.
+for _switch in (enable_deterministic_with_backward, disable_deterministic_with_backward):
+    vars(_switch)["_dynamo_forbidden"] = True
+
+
 def _only_a_flag(kind: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def access(*args: Any, **kwargs: Any) -> Any:
         message = f"Currently, the device operator does not support {kind} sdp and only sets a flag"
@@ -144,6 +149,10 @@ def sdp_kernel(
 def preferred_linalg_library(backend: object = None) -> Any:
     warnings.warn("torch.npu.preferred_linalg_library isn't implemented!", stacklevel=2)
     return torch._C._LinalgBackend.Default
+
+
+def current_blas_handle() -> None:
+    warnings.warn("NPU does not use blas handle.", stacklevel=2)
 
 
 class _Aclnn:

@@ -6,9 +6,9 @@ from typing import NoReturn
 from npusim.chips.errors import NotSimulated
 
 _NAMES = """
-    check_uce_in_memory current_blas_handle empty_virt_addr_cache finalize_dump init_dump
-    obfuscation_calculate obfuscation_finalize obfuscation_initialize restart_device set_aoe
-    set_dump stop_device stress_detect utilization
+    check_uce_in_memory empty_virt_addr_cache finalize_dump init_dump obfuscation_calculate
+    obfuscation_finalize obfuscation_initialize set_aoe set_dump stop_device
+    stress_detect utilization
 """
 
 

@@ -172,10 +172,19 @@ RULES = (
     _row(
         "aclnnInplaceZero",
         "zero_",
-        f"vllm-project/vllm-ascend:vllm_ascend/patch/worker/patch_mamba_utils.py; {REPORTED}",
-        lacks=f"uint32 uint64 {_FLOAT8}",
+        REPORTED,
+        lacks=_FLOAT8,
         takes=f"{_REAL} uint16 float64 {_COMPLEX}",
     ),
+    # Ascend/pytorch:test/npu/test_c10d.py zeroes both, so a recent CANN takes them. Which release
+    # was the first is not known.
+    _row(
+        "aclnnInplaceZero",
+        "zero_",
+        f"vllm-project/vllm-ascend:vllm_ascend/patch/worker/patch_mamba_utils.py; {REPORTED}",
+        lacks="uint32 uint64",
+        takes=f"{_REAL} uint16 float64 {_COMPLEX}",
+    )._replace(cann_before="9.1.0"),
     _row("aclnnGather", "gather gather.out", _NOTES_AND_REPORT, lacks=_COMPLEX),
     _row("aclnnIndexAdd", "index_add index_add.out index_add_", _NOTES_AND_REPORT, lacks=_COMPLEX),
     _row("aclnnRoll", "roll", _NOTES_AND_REPORT, lacks=_COMPLEX, label="Tensor x"),

@@ -32,7 +32,8 @@ def _forbidden(name: str) -> Exception:
 def _caution(name: str) -> str:
     return (
         f"CAUTION: The operator '{name}' is not currently supported on the NPU backend and will "
-        "fall back to run on the CPU. This may have performance implications."
+        "fall back to run on the CPU. This may have performance implications. "
+        "(function npu_cpu_fallback)"
     )
 
 

@@ -136,6 +136,7 @@ Call::Call(Plan& plan, Stack& stack, bool resizable)
       at::Tensor twin;
       if (C10_LIKELY(is_plain(tensor))) {
         check_extent(tensor);
+        require_safe(tensor);
         // Long lists are searched only at their end, to stay linear.
         const auto first = operands.end() - std::min<size_t>(operands.size(), 16);
         const auto alias = std::find_if(first, operands.end(), [&](const Operand& other) {

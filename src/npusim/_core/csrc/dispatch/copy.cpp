@@ -160,6 +160,8 @@ void copy_tensor(const at::Tensor& destination, const at::Tensor& source, bool n
       "npusim does not simulate quantized tensors on the NPU");
   check_extent(destination);
   check_extent(source);
+  require_safe(source);
+  mark_safe(destination.storage());
   if (!source.is_privateuseone() || !destination.is_privateuseone()) {
     return copy_with_host(destination, source, non_blocking);
   }

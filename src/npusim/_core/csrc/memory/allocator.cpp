@@ -277,6 +277,7 @@ Block* grow(DeviceMemory& memory, Stream& stream, size_t size) {
 
 Block* hand_out(Block* block) {
   block->state = Block::State::Allocated;
+  block->unsafe = false;
   block->serial = block->segment->pool->last_serial = ++block_serial;
   count_allocated(*block, 1);
   count_active(*block, 1);

@@ -64,6 +64,7 @@ struct Block {
   Block* previous = nullptr;
   Block* next = nullptr;
   State state = State::Free;
+  bool unsafe = false; // Its contents date from before the device was restarted.
   int format = 0;
   size_t requested = 0;
   uint64_t serial = 0;

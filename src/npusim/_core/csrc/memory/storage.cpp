@@ -79,6 +79,21 @@ void record_stream(const c10::DataPtr& data, Stream& stream) {
   }
 }
 
+void require_safe(const at::Tensor& tensor) {
+  if (C10_UNLIKELY(settings.refuses_unsafe)) {
+    const Block* block = block_of(tensor.storage().data_ptr());
+    if (block && block->unsafe) {
+      refuse("unsafe_data");
+    }
+  }
+}
+
+void mark_safe(const c10::Storage& storage) {
+  if (Block* block = block_of(storage.data_ptr())) {
+    block->unsafe = false;
+  }
+}
+
 bool has_bytes(const at::Tensor& tensor) {
   const auto* impl = tensor.unsafeGetTensorImpl();
   if (!impl->has_storage() || impl->key_set().has(c10::DispatchKey::Functionalize)) {

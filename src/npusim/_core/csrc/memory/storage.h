@@ -22,6 +22,10 @@ c10::DataPtr own_block(Block* block, int format);
 Block* block_of(const c10::DataPtr& data);
 void record_stream(const c10::DataPtr& data, Stream& stream);
 
+// Refuses a tensor whose block is unsafe, if the program has asked for that.
+void require_safe(const at::Tensor& tensor);
+void mark_safe(const c10::Storage& storage);
+
 // False for fake, meta and functional tensors, and for other wrappers without bytes.
 bool has_bytes(const at::Tensor& tensor);
 int format_of(const at::Tensor& tensor);

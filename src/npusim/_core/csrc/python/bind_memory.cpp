@@ -178,6 +178,23 @@ void bind_memory(py::module_& module) {
     }
   });
 
+  module.def("mark_unsafe", [](int64_t device) {
+    device = resolve_device(device);
+    Lock lock;
+    for (const Segment* segment : device_segments(device)) {
+      for (Block* block = segment->first; block; block = block->next) {
+        block->unsafe = true;
+      }
+    }
+  });
+  module.def("mark_safe", &mark_safe);
+  module.def("is_safe", [](const c10::Storage& storage) {
+    const Block* block = block_of(storage.data_ptr());
+    return !block || !block->unsafe;
+  });
+  module.def("set_refuses_unsafe", [](bool on) { settings.refuses_unsafe = on; });
+  module.def("refuses_unsafe", [] { return settings.refuses_unsafe.load(); });
+
   module.def("has_bytes", &has_bytes);
   module.def("format_of", &format_of);
   module.def("set_format", [](const c10::Storage& storage, int format) {

@@ -19,6 +19,7 @@ struct Settings {
   std::atomic<bool> journaling{false};
   std::atomic<bool> jit_compile{false};
   std::atomic<bool> fills_empty{false};
+  std::atomic<bool> refuses_unsafe{false};
   std::atomic<bool> announces_synchronization{false};
 };
 

@@ -29,6 +29,10 @@ _npu_getCurrentRawStreamNoWait = _npu_getCurrentRawStream
 def __getattr__(name: str) -> object:
     if name == "_distributed_c10d":
         return _importlib.import_module(f"{__name__}.{name}")
+    if name == "_npurt":
+        return _importlib.import_module("npusim.runtime.addresses").npurt()
+    if name == "_npu_fused_infer_attention_score_out_graph":
+        return _importlib.import_module("npusim.runtime.graph_update").update_attention
     if name == "_mstx":
         return _importlib.import_module("npusim.runtime.profiler.marks").Bindings
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -38,11 +38,13 @@ from npusim.runtime.options import (
     use_compatible_impl,
 )
 from npusim.runtime.random import _get_rng_state_offset, _set_rng_state_offset
+from npusim.runtime.recovery import restart_device
 from npusim.runtime.streams import _launch_host_func, _sleep, _subscribe_report, _unsubscribe_report
 from npusim.runtime.super_kernel import super_kernel_scope_begin, super_kernel_scope_end
 from npusim.runtime.tuning import (
     _get_deterministic_level,
     aclnn,
+    current_blas_handle,
     disable_deterministic_with_backward,
     enable_deterministic_with_backward,
     get_device_limit,
