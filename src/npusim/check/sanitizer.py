@@ -38,6 +38,7 @@ class _Use(NamedTuple):
 class _History:
     """Of one storage."""
 
+    address: int
     home: streams.Stream | None
     """The stream that allocated it, if the sanitizer saw that."""
     recorded: set[torch.Stream] = field(default_factory=set)
@@ -70,19 +71,19 @@ def _on_device(value: Any) -> bool:
 
 def _operands(schema: Any, args: Any, kwargs: Any, results: Any) -> Iterator[_Operand]:
     """Views touch no bytes, so they are left out."""
-    given = (
-        [] if _READS_ONLY_SHAPES.match(schema.name) else csan.zip_arguments(schema, args, kwargs)
-    )
-    returned = zip(schema.returns, results if len(schema.returns) > 1 else [results], strict=False)
-    for pairs, are_results in ((given, False), (returned, True)):
-        for slot, value in pairs:
-            alias = slot.alias_info
-            if alias is None or (alias.is_write and not are_results):
-                for tensor in tree_leaves(value):
-                    if _on_device(tensor):
-                        yield _Operand(
-                            tensor, slot.name * (not are_results), are_results or bool(alias)
-                        )
+    slots = []
+    if not _READS_ONLY_SHAPES.match(schema.name):
+        for argument, value in csan.zip_arguments(schema, args, kwargs):
+            alias = argument.alias_info
+            if alias is None or alias.is_write:
+                slots.append((value, argument.name, alias is not None))
+    values = results if len(schema.returns) > 1 else [results]
+    for result, value in zip(schema.returns, values, strict=False):
+        if result.alias_info is None:
+            slots.append((value, "", True))
+    for value, name, written in slots:
+        for tensor in filter(_on_device, tree_leaves(value)):
+            yield _Operand(tensor, name, written)
 
 
 class Watcher(TorchDispatchMode):
@@ -108,10 +109,10 @@ class Watcher(TorchDispatchMode):
 
     def _history(self, tensor: torch.Tensor, home: streams.Stream | None) -> _History:
         storage = tensor.untyped_storage()
-        if (address := storage.data_ptr()) not in self._histories:
-            self._histories[address] = _History(home)
-            weakref.finalize(storage, self._freed, address).atexit = False
-        return self._histories[address]
+        if (key := storage._cdata) not in self._histories:
+            self._histories[key] = _History(storage.data_ptr(), home)
+            weakref.finalize(storage, self._freed, key).atexit = False
+        return self._histories[key]
 
     def _use(self, operand: _Operand, operator: str) -> list[csan.SynchronizationError]:
         tensor, name, written = operand
@@ -126,7 +127,7 @@ class Watcher(TorchDispatchMode):
             core.steps(stream),
             stream.npu_stream,
             operator,
-            [name] * bool(name),
+            [name] if name else [],
             not name,
             stack,
         )
@@ -142,10 +143,9 @@ class Watcher(TorchDispatchMode):
         uses[stream, written] = history.latest[stream] = _Use(stream, access)
         return races
 
-    def _report_unrecorded(self, address: int) -> list[MissingRecordStreamError]:
-        history = self._histories[address]
+    def _report_unrecorded(self, history: _History) -> list[MissingRecordStreamError]:
         found = [
-            MissingRecordStreamError(address, history.home.npu_stream, use.access)
+            MissingRecordStreamError(history.address, history.home.npu_stream, use.access)
             for stream, use in history.latest.items()
             if history.home and stream not in history.recorded and not use.precedes(history.home)
         ]
@@ -154,14 +154,13 @@ class Watcher(TorchDispatchMode):
         self.record_stream_errors += found
         return found
 
-    def _freed(self, address: int) -> None:
-        self._report_unrecorded(address)
-        del self._histories[address]
+    def _freed(self, key: int) -> None:
+        self._report_unrecorded(self._histories.pop(key))
 
     def flush_record_stream_warnings(self) -> list[MissingRecordStreamError]:
         """Reports the living tensors that it would be unsafe to free now."""
-        living = (address for address in list(self._histories) if address in self._histories)
-        return [error for address in living for error in self._report_unrecorded(address)]
+        living = list(self._histories.values())
+        return [error for history in living for error in self._report_unrecorded(history)]
 
 
 class NPUSanitizer:

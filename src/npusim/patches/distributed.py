@@ -19,6 +19,7 @@ from npusim.check.suppression import suppress
 from npusim.chips.errors import NotSimulated
 from npusim.patches import sharding
 from npusim.patches.after_import import after_import
+from npusim.runtime import compat
 
 gather_is_emulated: ContextVar[bool] = ContextVar("gather_is_emulated", default=False)
 """True within `dist.gather`, which works on the hardware although the backend's gather does not."""
@@ -146,6 +147,20 @@ def _patch_shape_inference(stage: Any) -> None:
             setattr(stage.PipelineStage, name, suppress("uninitialized-read")(method))
 
 
+def _patch_pipeline_warm_up(stage: Any) -> None:
+    """torch 2.9 opens its connections by sending an int64 to a float32, which nothing reads. No
+    source says that this fails on the hardware, so it sends a float32, as 2.10 does."""
+    original = stage._PipelineStageBase._get_init_p2p_neighbors_ops
+
+    def warm_up_transfers(self: Any) -> list[Any]:
+        transfers = original(self)
+        for transfer in transfers:
+            transfer.tensor = transfer.tensor.float()
+        return transfers
+
+    stage._PipelineStageBase._get_init_p2p_neighbors_ops = warm_up_transfers
+
+
 def install() -> None:
     if not dist.is_available():
         return
@@ -156,4 +171,6 @@ def install() -> None:
         patch(dist.distributed_c10d)
     after_import("torch.distributed.nn.functional", _patch_all_gather_backward)
     after_import("torch.distributed.pipelining.stage", _patch_shape_inference)
+    if compat.PIPELINE_WARM_UP_MIXES_DTYPES:
+        after_import("torch.distributed.pipelining.stage", _patch_pipeline_warm_up)
     sharding.install()

@@ -19,6 +19,8 @@ CONSTANT_FLOATS_CRASH_DYNAMO = TORCH < (2, 13)
 NPUGRAPHS_KNOWS_INFERENCE = TORCH >= (2, 11)
 # nn.DataParallel runs its replicas through torch.cuda. Goes when 2.9 is dropped.
 REPLICAS_NEED_CUDA = TORCH < (2, 10)
+# See patches/distributed.py. Goes when 2.9 is dropped.
+PIPELINE_WARM_UP_MIXES_DTYPES = TORCH == (2, 9)
 
 
 def refresh_traced_stream() -> None:

@@ -65,8 +65,7 @@ def _mixed_devices(first: str, second: str, argument: str, op: str) -> Exception
     return _plain(
         "Expected all tensors to be on the same device, but found at least two devices, "
         f"{first} and {second}! (when checking argument for argument {argument} in method {op})"
-        + in_kernel
-        * (second == "cpu")
+        + (in_kernel if second == "cpu" else "")
     )
 
 

@@ -28,7 +28,6 @@ globals().update(_ops.dtypes.CODES)
 globals().update(
     {k: v for k, v in _unsimulated.top_level().items() if k not in {*_OPERATORS, *globals()}}
 )
-__all__ = [name for name in _OPERATORS if not name.startswith("_")]
 
 _SUBMODULES = {
     *("_inductor", "_init", "atb", "contrib", "distributed", "dynamo", "multiprocessing"),

@@ -16,7 +16,7 @@ LAUNCH = "npusim_launch"
 
 
 class _LaunchedGroup(KernelGroup):
-    def call_kernel(self, wrapper: Any, kernel_name: str) -> None:
+    def call_kernel(self, wrapper: Any, kernel_name: str, **provenance: Any) -> None:
         _, arguments, types = self.args.cpp_argdefs()
         buffers = [name for name, kind in zip(arguments, types, strict=True) if kind.endswith("*")]
         roles = dict.fromkeys(buffers, "unread")
