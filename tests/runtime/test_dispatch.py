@@ -201,10 +201,10 @@ def test_the_tracer_sees_convolutions():
 
 
 def test_a_custom_operator_with_only_a_cpu_kernel_falls_back():
-    library = torch.library.Library("npusim_test", "FRAGMENT")
-    library.define("twice(Tensor x) -> Tensor")
-    library.impl("twice", lambda x: torch.from_numpy(x.numpy() * 2), "CPU")
-    out = torch.ops.npusim_test.twice(torch.ones(2, device="npu"))
+    with torch.library._scoped_library("npusim_test", "FRAGMENT") as library:
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: torch.from_numpy(x.numpy() * 2), "CPU")
+        out = torch.ops.npusim_test.twice(torch.ones(2, device="npu"))
     assert out.is_npu and out.tolist() == [2, 2]
 
 

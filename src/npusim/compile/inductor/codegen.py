@@ -10,6 +10,7 @@ from torch._inductor.virtualized import V
 
 from npusim.chips.errors import NotSimulated
 from npusim.compile.inductor import accesses
+from npusim.runtime import compat
 
 LAUNCH = "npusim_launch"
 """The name that generated code has for the module `launch`."""
@@ -62,7 +63,15 @@ class _Unguarded(PythonWrapperCodegen):
 
         index = V.graph.scheduler.stream_idx_to_user_obj_idx.get(stream_idx)
         self.writeline(f"{get_stream_name(stream_idx)} = {LAUNCH}.stream({index})")
-        return super().codegen_cuda_stream_enter(stream_idx)
+        line = super().codegen_cuda_stream_enter(stream_idx)
+        if compat.INDUCTOR_MISORDERS_STREAMS:
+            vars(line)["codegen"] = _stay_on_stream
+        return line
+
+
+def _stay_on_stream(code: Any) -> None:
+    code.writeline(f"with {LAUNCH}.stream(None):")
+    code.do_indent()
 
 
 class _SubgraphWrapper(_Unguarded, SubgraphPythonWrapperCodegen):
