@@ -34,11 +34,11 @@ def suppress(*tags: str) -> Iterator[None]:
     It holds for every thread, so that it covers a backward pass.
     """
     _check_tags(tags, "npusim.suppress")
-    _blocks.append(tags or TAGS)
+    _blocks.append(tags)
     try:
         yield
     finally:
-        _blocks.remove(tags or TAGS)
+        _blocks.remove(tags)
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def covers(tag: str, places: Sequence["Place"]) -> bool:
     """A finding is suppressed if any of its places is."""
     entries = [entry for entry in project_entries() if entry.tag == tag]
     return (
-        any(tag in tags for tags in _blocks)
+        any(not tags or tag in tags for tags in _blocks)
         or any(_commented(tag, place) for place in places)
         or any(not entry.pattern or any(map(entry.matches, places)) for entry in entries)
     )
