@@ -1,4 +1,5 @@
 import gc
+import json
 import threading
 
 import pytest
@@ -326,3 +327,12 @@ def test_the_accelerator_graph():
         out = x + 1
     graph.replay()
     assert out.tolist() == [2, 2]
+
+
+def test_debug_dump_lists_the_nodes_and_a_graph_without_a_capture_keeps_that_file(tmp_path):
+    x, path = torch.ones(2, device="npu"), tmp_path / "graph.json"
+    graph, _ = capture(lambda: x.sin().cos())
+    graph.debug_dump(str(path))
+    with pytest.warns(UserWarning, match="without a preceding successful capture"):
+        torch.npu.NPUGraph().debug_dump(str(path))
+    assert [node["name"] for node in json.loads(path.read_text())] == ["aten::sin", "aten::cos"]

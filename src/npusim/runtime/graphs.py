@@ -5,6 +5,7 @@ import functools
 import gc
 import json
 import os
+import warnings
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -158,6 +159,11 @@ class NPUGraph:
 
     def debug_dump(self, debug_path: str | os.PathLike[str]) -> None:
         """Writes the nodes as JSON, in npusim's own form."""
+        if not self._graph.captured():
+            warnings.warn(
+                "Called NPUGraph::debug_dump without a preceding successful capture.", stacklevel=2
+            )
+            return
         nodes = [{"stream": lane, "name": name} for lane, name in self._graph.describe()]
         with open(debug_path, "w") as file:
             json.dump(nodes, file, indent=1)
