@@ -31,6 +31,7 @@ from npusim.runtime import (
     routing,
     sites,
     streams,
+    unsimulated,
 )
 
 
@@ -57,6 +58,7 @@ def install(npu_module: ModuleType) -> None:
     policy.install()
     amp.install()
     ops.install()
+    unsimulated.install()
 
     journal.install()
     report.install()

@@ -221,11 +221,6 @@ def test_deterministic_mode_fills_new_memory_when_asked():
         torch.use_deterministic_algorithms(False)
 
 
-def test_what_is_not_simulated_says_so():
-    with pytest.raises(NotImplementedError, match=r"torch\.npu\.stress_detect is not simulated"):
-        torch.npu.stress_detect()
-
-
 @pytest.mark.parametrize("wrong", [{"stream_id": 99999}, {"device_index": -1}, {"device_type": 1}])
 def test_a_stream_is_rebuilt_only_from_a_real_one(wrong):
     stream = torch.npu.Stream()

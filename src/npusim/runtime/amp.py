@@ -10,7 +10,7 @@ from npusim import chips
 from npusim._core import core
 from npusim.chips import errors
 from npusim.chips.errors import Code, Module
-from npusim.runtime import options
+from npusim.runtime import devices, options
 
 # torch_npu/csrc/aten/AutoCastOps.cpp has torch's lists but for these.
 _LEFT_OUT = ("linalg_vecdot", "rms_norm", "upsample_", "_upsample_", "vdot")
@@ -25,6 +25,10 @@ def install() -> None:
     for overload in ("Scalar", "ScalarOpt_dim"):
         core.autocast(f"aten::norm.{overload}", "fp32")
     core.autocast("aten::binary_cross_entropy", "banned")
+
+
+def amp_definitely_not_available() -> bool:
+    return not devices.is_available()
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
@@ -83,6 +87,14 @@ class GradScaler(torch.amp.GradScaler):
             raise errors.refusal(f"The {limit}.0.", Module.PTA, Code.VALUE, ValueError)
         super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
         self._dynamic = dynamic
+
+    @staticmethod
+    def get_npu_overflow_flag() -> bool:
+        return get_npu_overflow_flag()
+
+    @staticmethod
+    def clear_npu_overflow_flag() -> None:
+        clear_npu_overflow_flag()
 
     def _maybe_opt_step(
         self, optimizer: Any, optimizer_state: dict[str, Any], *args: Any, **kwargs: Any

@@ -157,6 +157,9 @@ class NPUGraph:
             )
         self.graph_dispatch_mode.update_capture_record(cpu_update_input)
 
+    def enable_debug_mode(self) -> None:
+        """A graph can always be dumped here."""
+
     def debug_dump(self, debug_path: str | os.PathLike[str]) -> None:
         """Writes the nodes as JSON, in npusim's own form."""
         if not self._graph.captured():

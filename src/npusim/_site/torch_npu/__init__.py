@@ -26,7 +26,9 @@ __version__ = _standin.torch_npu_version()
 _OPERATORS = _ops.exported_namespaces()
 globals().update(_ops.dtypes.CODES)
 globals().update(
-    {k: v for k, v in _unsimulated.top_level().items() if k not in {*_OPERATORS, *globals()}}
+    _unsimulated.placeholders(
+        __name__, "HiFloat8Tensor ParallelStore _ShardedGradScaler matmul_checksum"
+    )
 )
 
 _SUBMODULES = {

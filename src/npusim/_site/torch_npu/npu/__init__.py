@@ -1,18 +1,12 @@
 """`torch.npu` and `torch_npu.npu`."""
 
+from importlib import import_module as _import_module
 from typing import Any
 
 from npusim.runtime import legacy_types as _legacy_types
 from npusim.runtime import random as _random
 from npusim.runtime import unsimulated as _unsimulated
 from npusim.runtime.addresses import npurt
-from npusim.runtime.amp import (
-    get_amp_supported_dtype,
-    get_autocast_dtype,
-    is_autocast_enabled,
-    set_autocast_dtype,
-    set_autocast_enabled,
-)
 from npusim.runtime.devices import (
     _get_device_index,
     _is_in_bad_fork,
@@ -40,21 +34,7 @@ from npusim.runtime.options import (
 from npusim.runtime.random import _get_rng_state_offset, _set_rng_state_offset
 from npusim.runtime.recovery import restart_device
 from npusim.runtime.streams import _launch_host_func, _sleep, _subscribe_report, _unsubscribe_report
-from npusim.runtime.super_kernel import super_kernel_scope_begin, super_kernel_scope_end
-from npusim.runtime.tuning import (
-    _get_deterministic_level,
-    aclnn,
-    current_blas_handle,
-    disable_deterministic_with_backward,
-    enable_deterministic_with_backward,
-    get_device_limit,
-    get_stream_limit,
-    reset_stream_limit,
-    set_deterministic_level,
-    set_device_limit,
-    set_op_timeout_ms,
-    set_stream_limit,
-)
+from npusim.runtime.tuning import _get_deterministic_level, aclnn, set_deterministic_level
 from torch_npu.npu import (
     _backends,
     amp,
@@ -67,14 +47,18 @@ from torch_npu.npu import (
     utils,
 )
 from torch_npu.npu._backends import *
+from torch_npu.npu.autocast_utils import *
+from torch_npu.npu.deterministic import *
 from torch_npu.npu.graphs import *
 from torch_npu.npu.memory import *
+from torch_npu.npu.mstx import mstx
 from torch_npu.npu.npu_config import *
 from torch_npu.npu.random import *
 from torch_npu.npu.streams import *
 from torch_npu.npu.utils import *
 
-globals().update(_unsimulated.functions("torch.npu") | _legacy_types.TYPES)
+globals().update(_unsimulated.placeholders("torch.npu", "stop_device utilization"))
+globals().update(_legacy_types.TYPES)
 
 
 def __getattr__(name: str) -> Any:
@@ -86,8 +70,6 @@ def __getattr__(name: str) -> Any:
         return _random.default_generators() if is_initialized() else ()
     if name == "_initialized":
         return is_initialized()
-    if name == "mstx":
-        from npusim.runtime.profiler.marks import mstx
-
-        return mstx
+    if name == "npugraph_ex":
+        return _import_module(f"{__name__}.{name}")
     raise AttributeError(f"module 'torch_npu.npu' has no attribute {name!r}")

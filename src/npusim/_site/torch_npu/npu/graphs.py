@@ -9,3 +9,4 @@ from npusim.runtime.graphs import (
     graph_task_update_end,
     is_current_stream_capturing,
 )
+from npusim.runtime.super_kernel import super_kernel_scope_begin, super_kernel_scope_end

@@ -1,3 +1,4 @@
+from npusim.runtime import unsimulated as _unsimulated
 from npusim.runtime.allocator_settings import _set_allocator_settings
 from npusim.runtime.memory import (
     caching_allocator_alloc,
@@ -37,3 +38,5 @@ from npusim.runtime.snapshot import (
     _snapshot,
     memory_snapshot,
 )
+
+globals().update(_unsimulated.placeholders("torch.npu", "empty_virt_addr_cache"))

@@ -1,3 +1,4 @@
+from npusim.runtime import unsimulated as _unsimulated
 from npusim.runtime.options import (
     CubeMathType,
     get_mm_bmm_format_nd,
@@ -6,3 +7,12 @@ from npusim.runtime.options import (
     set_mm_bmm_format_nd,
     set_option,
 )
+from npusim.runtime.tuning import (
+    get_device_limit,
+    get_stream_limit,
+    reset_stream_limit,
+    set_device_limit,
+    set_stream_limit,
+)
+
+globals().update(_unsimulated.placeholders("torch.npu", "finalize_dump init_dump set_aoe set_dump"))

@@ -1,5 +1,6 @@
 from npusim.chips.toolkit import get_cann_version
 from npusim.chips.toolkit import is_gte_cann_version as _is_gte_cann_version
+from npusim.runtime import unsimulated as _unsimulated
 from npusim.runtime.amp import clear_npu_overflow_flag, get_npu_overflow_flag, npu_check_overflow
 from npusim.runtime.devices import DeviceContext as device
 from npusim.runtime.devices import (
@@ -20,3 +21,8 @@ from npusim.runtime.options import (
 from npusim.runtime.options import task_queue_mode as get_task_queue_enable
 from npusim.runtime.sharing import ipc_collect
 from npusim.runtime.streams import StreamContext, current_stream, default_stream, set_stream, stream
+from npusim.runtime.tuning import current_blas_handle, set_op_timeout_ms
+
+_UNSIMULATED = """check_uce_in_memory finalize_dump init_dump obfuscation_calculate
+    obfuscation_finalize obfuscation_initialize set_dump stress_detect"""
+globals().update(_unsimulated.placeholders("torch.npu", _UNSIMULATED))

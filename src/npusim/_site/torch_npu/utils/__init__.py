@@ -7,9 +7,9 @@ from npusim.runtime.combined import (
 from npusim.runtime.utilities import (
     FlopsCounter,
     reset_thread_affinity,
-    save_async,
     set_thread_affinity,
 )
+from torch_npu.utils.serialization import save_async
 
 __all__ = [
     "FlopsCounter",

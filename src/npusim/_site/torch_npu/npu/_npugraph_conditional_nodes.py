@@ -1,3 +1,0 @@
-from npusim.runtime import unsimulated as _unsimulated
-
-globals().update(_unsimulated.conditional_nodes())

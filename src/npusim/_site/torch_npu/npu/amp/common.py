@@ -1,0 +1,1 @@
+from npusim.runtime.amp import amp_definitely_not_available

@@ -1,0 +1,1 @@
+from npusim.runtime.profiler.marks import annotate, mstx

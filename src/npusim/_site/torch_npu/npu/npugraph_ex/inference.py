@@ -1,0 +1,1 @@
+from npugraph_ex.inference import cache_compile, readable_cache

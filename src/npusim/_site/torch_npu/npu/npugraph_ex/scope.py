@@ -1,0 +1,1 @@
+from npugraph_ex.scope import deterministic, limit_core_num

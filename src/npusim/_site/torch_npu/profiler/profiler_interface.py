@@ -1,0 +1,1 @@
+from npusim.runtime.profiler.options import supported_activities

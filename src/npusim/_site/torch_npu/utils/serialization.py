@@ -1,0 +1,3 @@
+from torch import load
+
+from npusim.runtime.utilities import save_async
