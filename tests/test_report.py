@@ -142,7 +142,9 @@ def test_a_browser_shows_hostile_file_names_as_text(tmp_path):
         --disable-background-networking --disable-component-update --dump-dom""".split()  # noqa: SIM905
     flags += ["--no-sandbox"] if os.geteuid() == 0 else []
     page_url = (tmp_path / "r.html").as_uri()
-    dom = Dom(output(run(browser, *flags, f"--user-data-dir={tmp_path / 'profile'}", page_url)))
+    flags.append(f"--user-data-dir={tmp_path / 'profile'}")
+    # Chromium never starts with the runtime that scripts/sanitize preloads.
+    dom = Dom(output(run(browser, *flags, page_url, env={"LD_PRELOAD": ""})))
     tags = [tag for tag, _ in dom.elements]
     assert (tags.count("script"), tags.count("img"), tags.count("circle")) == (1, 0, 2)
     assert not any("src" in attributes for _, attributes in dom.elements)
