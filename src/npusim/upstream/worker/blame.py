@@ -1,6 +1,7 @@
 """Decides whether a known rule of the hardware made a test fail."""
 
 import re
+import textwrap
 
 from npusim.check import findings
 from npusim.chips import errors
@@ -15,7 +16,7 @@ _DEMOTION_SYMPTOM = re.compile(
 
 def _key_phrase(refusal: str) -> str:
     lines = [line for line in refusal.splitlines() if not line.startswith("[ERROR]")]
-    return " ".join(lines)[:300]
+    return textwrap.shorten(" ".join(lines), 300, placeholder=" ...")
 
 
 class Blame:
