@@ -12,6 +12,8 @@ import time
 
 from npusim.activate import environment
 
+ROUNDS = 41
+
 
 def seconds(arguments: list[str], variables: dict[str, str]) -> float:
     start = time.perf_counter()
@@ -19,11 +21,20 @@ def seconds(arguments: list[str], variables: dict[str, str]) -> float:
     return time.perf_counter() - start
 
 
+def import_times(activated_first: bool) -> tuple[float, float]:
+    """Of `import torch` with npusim, and without."""
+    program, step = ["-c", "import torch, os; os._exit(0)"], 1 if activated_first else -1
+    times = [seconds(program, variables) for variables in (environment({}), {})[::step]]
+    activated, plain = times[::step]
+    return activated, plain
+
+
 def main() -> None:
-    program, activated = ["-c", "import torch, os; os._exit(0)"], environment({})
-    seconds(program, activated)
-    added = statistics.median(seconds(program, activated) - seconds(program, {}) for _ in range(11))
-    print(f"activation adds {added:.2f} s to `import torch` (target 0.3 s)")
+    import_times(True)
+    pairs = [import_times(index % 2 == 0) for index in range(ROUNDS)]
+    added = statistics.median(activated - plain for activated, plain in pairs)
+    alone = statistics.median(plain for _, plain in pairs)
+    print(f"activation adds {added:.2f} s to the {alone:.2f} s of `import torch` (target 0.3 s)")
     with tempfile.TemporaryDirectory() as cache:
         took = seconds(["-m", "npusim", "build"], {"NPUSIM_CACHE_DIR": cache})
     print(f"the first build takes {took:.0f} s on {os.cpu_count()} cores (target 90 s on two)")
