@@ -8,13 +8,18 @@ import sys
 import time
 from collections.abc import Callable, Hashable
 from enum import Enum
-from typing import TypeVar, overload
+from typing import NoReturn, TypeVar, overload
 
 _E = TypeVar("_E", bound=Exception)
 
 
 class NotSimulated(NotImplementedError):
     """The hardware can do this and npusim cannot."""
+
+
+def not_simulated(what: str) -> NoReturn:
+    """Raises for something that the hardware can do and npusim cannot."""
+    raise NotSimulated(f"npusim: {what} is not simulated")
 
 
 class Module(Enum):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from npusim.chips.errors import not_simulated
 from npusim.distributed.fused import Ranks
 from npusim.ops.limits import check, require, require_chip, require_dtype
-from npusim.ops.registry import not_simulated
 
 _UNSIMULATED = """
     elastic_info y_dtype x_dtype scales_dtype activation_scale weight_scale group_list

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from npusim import chips
-from npusim.chips.errors import Code
+from npusim.chips.errors import Code, not_simulated
 from npusim.distributed.fused import Ranks
 from npusim.ops.limits import HALVES, check, require, require_dtype
 from npusim.ops.products import left_scale, product, right_scale
-from npusim.ops.registry import not_simulated, op
+from npusim.ops.registry import op
 
 
 def _require_operands(api: str, x1: Tensor, x2: Tensor, bias: Tensor | None) -> None:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from npusim import chips
+from npusim.chips.errors import not_simulated
 from npusim.distributed.experts import Experts, Route, by_expert
 from npusim.ops import scaling
 from npusim.ops.limits import HALVES, check, require, require_chip, require_dtype
 from npusim.ops.norms import add_and_normalize
-from npusim.ops.registry import not_simulated, op
+from npusim.ops.registry import op
 
 _DISPATCH, _COMBINE = "aclnnMoeDistributeDispatch", "aclnnMoeDistributeCombine"
 _RANKS_IN_A_SERVER = 8

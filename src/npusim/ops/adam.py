@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npusim.chips.errors import not_simulated
 from npusim.ops.limits import FLOATS, check, require, require_dtype
-from npusim.ops.registry import not_simulated, op
+from npusim.ops.registry import op
 
 
 @op()

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npusim.chips.errors import Code
+from npusim.chips.errors import Code, not_simulated
 from npusim.ops import dtypes, lowbit, products
 from npusim.ops.activations import fast_gelu
 from npusim.ops.limits import check, require, require_chip, require_dtype
-from npusim.ops.registry import has_values, not_simulated, op
+from npusim.ops.registry import has_values, op
 
 API = "aclnnGroupedMatmulV5"
 Tensors = list[Tensor] | None

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npusim.chips.errors import not_simulated
 from npusim.ops.limits import FLOATS, check, require
-from npusim.ops.registry import backward, not_simulated, op
+from npusim.ops.registry import backward, op
 
 
 def _top(scores: Tensor, k: int) -> Tensor:

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from npusim import chips
-from npusim.chips.errors import Code
+from npusim.chips.errors import Code, not_simulated
 from npusim.ops import dtypes, lowbit, scaling
 from npusim.ops.dtypes import E2M1, E4M3, E5M2
 from npusim.ops.limits import FLOATS, check, require, require_dtype
 from npusim.ops.moe_permute import inverse, rows_or_zeros
-from npusim.ops.registry import not_simulated, op
+from npusim.ops.registry import op
 
 _API = "aclnnMoeInitRoutingV3"
 _MX_MODES = {2: E5M2, 3: E4M3, 9: E2M1}

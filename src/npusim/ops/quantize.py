@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.chips.errors import Code
+from npusim.chips.errors import Code, not_simulated
 from npusim.ops import dtypes, lowbit, scaling
 from npusim.ops.dtypes import E2M1, E4M3, E5M2, E8M0, FLOAT4, HIFLOAT8, SMALL_FLOATS
 from npusim.ops.limits import FLOATS, HALVES, check, require, require_chip, require_dtype
-from npusim.ops.registry import backward, not_simulated, op
+from npusim.ops.registry import backward, op
 
 
 def _along(api: str, values: Tensor, x: Tensor, axis: int) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch.utils._pytree import tree_map_only
 
-from npusim.chips.errors import NotSimulated
+from npusim.chips.errors import not_simulated
 from npusim.ops import schemas
 from npusim.ops.autograd import Formula, autograd_kernel
 from npusim.ops.functional import functional_kernel, hidden_writes
@@ -103,11 +103,6 @@ def out_variant(name: str, *outputs: str, roles: Mapping[str, str] | None = None
         return targets
 
     op(name, fake=fake, roles=roles, **base.routing)(kernel)
-
-
-def not_simulated(what: str) -> NoReturn:
-    """Raises for something that the hardware can do and npusim cannot."""
-    raise NotSimulated(f"npusim: {what} is not simulated")
 
 
 def has_values(tensor: torch.Tensor) -> bool:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from npusim import chips
-from npusim.chips.errors import Code
+from npusim.chips.errors import Code, not_simulated
 from npusim.ops.limits import FLOATS, HALVES, check, require, require_chip, require_dtype
-from npusim.ops.registry import backward, not_simulated, op
+from npusim.ops.registry import backward, op
 
 
 def _turned(x: Tensor, mode: str) -> Tensor:

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from npusim import chips
-from npusim.chips.errors import Code
+from npusim.chips.errors import Code, not_simulated
 from npusim.ops import dtypes, lowbit, products, scaling
 from npusim.ops.activations import clipped_swiglu, halves
 from npusim.ops.grouped_matmul import Experts, require_group_list, spans
 from npusim.ops.limits import FLOATS, HALVES, check, require, require_dtype
-from npusim.ops.registry import has_values, not_simulated, op
+from npusim.ops.registry import has_values, op
 
 _ROUND_MODES = ("rint", "round", "floor", "ceil", "trunc")
 

@@ -10,9 +10,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-from npusim.chips.errors import NotSimulated
+from npusim.chips.errors import not_simulated
 
-# Modules of which nothing is simulated. A package also has the names of the modules in it.
 _CONTRIB_FUNCTIONS = {
     "anchor_generator": "box_dtype_check npu_single_level_responsible_flags",
     "bbox_coder": """npu_bbox_coder_decode_xywh2xyxy npu_bbox_coder_encode_xyxy2xywh
@@ -48,6 +47,7 @@ _CONTRIB_MODULES = {
     "quant_conv2d": "QuantConv2d",
     "roi_align": "ROIAlign",
 }
+# Modules of which nothing is simulated. A package also has the names of the modules in it.
 MODULES = {
     "torch_npu.contrib.function": "",
     **{f"torch_npu.contrib.function.{name}": names for name, names in _CONTRIB_FUNCTIONS.items()},
@@ -63,17 +63,13 @@ MODULES = {
 }
 
 
-def _refuse(full_name: str) -> NoReturn:
-    raise NotSimulated(f"npusim: {full_name} is not simulated")
-
-
 class _Class(type):
     """Can be subclassed and given to `isinstance`. Its constructor and class methods raise."""
 
     _full_name: str
 
     def __call__(cls, *args: object, **kwargs: object) -> NoReturn:
-        _refuse(cls._full_name)
+        not_simulated(cls._full_name)
 
     def __getattr__(cls, name: str) -> Any:
         if name.startswith("_"):
@@ -86,7 +82,7 @@ def _placeholder(owner: str, name: str) -> Any:
         return _Class(name, (), {"_full_name": f"{owner}.{name}", "__module__": owner})
 
     def function(*args: object, **kwargs: object) -> NoReturn:
-        _refuse(f"{owner}.{name}")
+        not_simulated(f"{owner}.{name}")
 
     function.__name__ = function.__qualname__ = name
     return function

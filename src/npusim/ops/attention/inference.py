@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from npusim import chips
-from npusim.chips.errors import Code
+from npusim.chips.errors import Code, not_simulated
 from npusim.ops import dtypes, lowbit, scaling, schemas
 from npusim.ops.attention import layouts, pages, quantised, softmax
 from npusim.ops.attention.inference_call import TREE, Call, empty_results, output_kind
 from npusim.ops.attention.workspace import into_outputs, workspace_query
 from npusim.ops.limits import FLOATS, check, require, require_dtype
-from npusim.ops.registry import not_simulated, op
+from npusim.ops.registry import op
 
 _V1 = "npu::npu_fused_infer_attention_score"
 _ONLY_IN_V2 = dict.fromkeys(

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from npusim import chips
-from npusim.chips.errors import Code
+from npusim.chips.errors import Code, not_simulated
 from npusim.ops import dtypes
 from npusim.ops.attention import layouts, pages
 from npusim.ops.attention.quantised import BYTE_TYPES, Antiquant, kind_of
 from npusim.ops.limits import HALVES, check, require_dtype
-from npusim.ops.registry import not_simulated
 
 _LAYOUTS = (
     *("BSH", "BSND", "TND", "NTD", "BNSD_BSND", "BSH_BNSD", "BSND_BNSD", "NTD_TND"),

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npusim.chips.errors import runtime_failure
-from npusim.ops.registry import not_simulated
+from npusim.chips.errors import not_simulated, runtime_failure
 
 PACKED = ("TND", "NTD")
 COMPRESSED = (2048, 2048)

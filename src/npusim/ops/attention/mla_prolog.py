@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from npusim import chips
-from npusim.chips.errors import Code
+from npusim.chips.errors import Code, not_simulated
 from npusim.ops import dtypes, lowbit, scaling
 from npusim.ops.attention import layouts, pages
 from npusim.ops.attention.rope_cache import rotate, scaled, store
 from npusim.ops.limits import HALVES, check, require, require_dtype
 from npusim.ops.norms import rms_normalize
-from npusim.ops.registry import not_simulated, op
+from npusim.ops.registry import op
 
 _API = "aclnnMlaPrologV3WeightNz"
 _HIDDEN_SIZES = (1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192)

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from npusim import chips
+from npusim.chips.errors import not_simulated
 from npusim.ops import dtypes, lowbit
 from npusim.ops.attention.pages import sparsely_read
 from npusim.ops.attention.quantised import BYTE_TYPES, kind_of
 from npusim.ops.attention.selection import Sequence, check_filled, sequences
 from npusim.ops.limits import HALVES, check, require, require_dtype
-from npusim.ops.registry import backward, not_simulated, op
+from npusim.ops.registry import backward, op
 
 _API = "aclnnSparseFlashAttention"
 _LATENT, _ROPE = 512, 64

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npusim.chips.errors import not_simulated
 from npusim.ops.attention import layouts
 from npusim.ops.attention.softmax import Scores
 from npusim.ops.limits import FLOATS, check, require, require_chip, require_dtype
-from npusim.ops.registry import not_simulated
 
 _ALL = slice(None)
 _PREFIX_MASK = (3072, 2048)
