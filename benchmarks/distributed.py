@@ -19,18 +19,17 @@ ROUNDS = 31
 
 def compare(title, ours, baseline, calls, target=None):
     """Like harness.compare, but both ranks must make the same number of calls."""
-    pairs = []
-    for index in range(-2, ROUNDS):
-        times = {}
-        for work in (ours, baseline) if index % 2 else (baseline, ours):
-            dist.barrier()
-            start = time.perf_counter()
-            for _ in range(calls):
-                work()
-            torch.npu.synchronize()
-            times[work] = (time.perf_counter() - start) / calls
-        if index >= 0:
-            pairs.append((times[ours], times[baseline]))
+
+    def seconds(work):
+        dist.barrier()
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        torch.npu.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    harness.alternate(seconds, ours, baseline, 2)  # To warm up.
+    pairs = harness.alternate(seconds, ours, baseline, ROUNDS)
     if dist.get_rank() == 0:
         first, second = (statistics.median(column) * 1e3 for column in zip(*pairs, strict=True))
         ratio = statistics.median(a / b for a, b in pairs)

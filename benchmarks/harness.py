@@ -5,8 +5,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 Work = Callable[[], object]
+Side = TypeVar("Side")
 
 
 def _seconds(work: Work, calls: int) -> float:
@@ -16,6 +18,20 @@ def _seconds(work: Work, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def alternate(
+    measure: Callable[[Side], float], ours: Side, baseline: Side, rounds: int
+) -> list[tuple[float, float]]:
+    """Each round's figures for the two sides, which take turns to go first."""
+    pairs = []
+    for index in range(rounds):
+        if index % 2:
+            pairs.append((measure(ours), measure(baseline)))
+        else:
+            first = measure(baseline)
+            pairs.append((measure(ours), first))
+    return pairs
+
+
 def compare(
     title: str, ours: Work, baseline: Work, *, target: float | None = None, rounds: int = 31
 ) -> float:
@@ -23,11 +39,7 @@ def compare(
     for _ in range(3):
         once = max(_seconds(ours, 1), _seconds(baseline, 1))
     calls = max(1, round(0.03 / once))
-    pairs = []
-    for index in range(rounds):
-        order = (ours, baseline) if index % 2 else (baseline, ours)
-        times = {work: _seconds(work, calls) for work in order}
-        pairs.append((times[ours], times[baseline]))
+    pairs = alternate(lambda work: _seconds(work, calls), ours, baseline, rounds)
     ratio = statistics.median(a / b for a, b in pairs)
     first, second = (statistics.median(column) * 1e6 for column in zip(*pairs, strict=True))
     show(title, ratio, f"{first:,.1f} us / {second:,.1f} us", target)

@@ -10,6 +10,8 @@ import sys
 import tempfile
 import time
 
+import harness
+
 from npusim.activate import environment
 
 ROUNDS = 41
@@ -21,17 +23,14 @@ def seconds(arguments: list[str], variables: dict[str, str]) -> float:
     return time.perf_counter() - start
 
 
-def import_times(activated_first: bool) -> tuple[float, float]:
-    """Of `import torch` with npusim, and without."""
-    program, step = ["-c", "import torch, os; os._exit(0)"], 1 if activated_first else -1
-    times = [seconds(program, variables) for variables in (environment({}), {})[::step]]
-    activated, plain = times[::step]
-    return activated, plain
+def import_seconds(variables: dict[str, str]) -> float:
+    return seconds(["-c", "import torch, os; os._exit(0)"], variables)
 
 
 def main() -> None:
-    import_times(True)
-    pairs = [import_times(index % 2 == 0) for index in range(ROUNDS)]
+    sides = (environment({}), {})
+    harness.alternate(import_seconds, *sides, 1)  # To warm up.
+    pairs = harness.alternate(import_seconds, *sides, ROUNDS)
     added = statistics.median(activated - plain for activated, plain in pairs)
     alone = statistics.median(plain for _, plain in pairs)
     print(f"activation adds {added:.2f} s to the {alone:.2f} s of `import torch` (target 0.3 s)")
