@@ -65,7 +65,6 @@ def encode(statement: Statement) -> bytes:
     return json.dumps([(request.text[:400], *request[1:]), *identity, where]).encode()
 
 
-@functools.lru_cache(256)
 def decode(header: bytes) -> Statement:
     request, rank, device, card, where = json.loads(header)
     return Statement(Request(*request), rank, device, card, where and sites.Place(*where))
@@ -121,12 +120,22 @@ def reach(
     The result has what each partner gave as `small`. It is None if no bytes are to move, because
     some rank's tensor is hollow.
     """
-    statements, operands = {link.rank: mine}, {}
-    for peer, (header, operand) in link.exchange_headers(key, encode(mine), small).items():
-        if not header:
+    header = encode(mine)
+    headers, operands = link.exchange_headers(key, header, small)
+    for peer, theirs in headers.items():
+        if not theirs:
             raise RuntimeError(f"rank {link.members[peer]} left without making the matching call")
-        statements[peer], operands[peer] = decode(header), operand
-    statements = dict(sorted(statements.items()))
+    shared, hollow = _judge((link.rank, header), *headers.items())
+    if shared:
+        findings.report(shared)
+    return None if hollow else operands
+
+
+@functools.lru_cache(256)
+def _judge(*headers: tuple[int, bytes]) -> tuple[findings.Finding | None, bool]:
+    """Raises if the ranks disagree. Gives a finding if two share a card, and whether any call is
+    hollow."""
+    statements = {rank: decode(header) for rank, header in sorted(headers)}
     if summary := _disagreement(statements):
         finding = findings.Finding(
             TAG,
@@ -135,6 +144,5 @@ def reach(
             "make the ranks issue the same calls, in the same order, with equal dtypes and sizes.",
         )
         raise fatal(finding)
-    if shared := _shared_card(list(statements.values())):
-        findings.report(shared)
-    return None if any(each.request.hollow for each in statements.values()) else operands
+    every = list(statements.values())
+    return _shared_card(every), any(each.request.hollow for each in every)

@@ -40,13 +40,17 @@ _REDUCED_AS = {
 }
 
 
+def _show(dtype: torch.dtype, shape: torch.Size) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
+
+
 def describe(tensor: Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+    return _show(tensor.dtype, tensor.shape)
 
 
-def _terms(operation: str, tensor: Tensor, **others: Any) -> dict[str, Any]:
-    dtype = torch.uint8 if tensor.dtype == torch.bool else tensor.dtype
-    return {"operation": operation, "dtype": str(dtype), **others}
+def _terms(operation: str, dtype: torch.dtype, **others: Any) -> dict[str, Any]:
+    moved = torch.uint8 if dtype == torch.bool else dtype
+    return {"operation": operation, "dtype": str(moved), **others}
 
 
 @contextlib.contextmanager
@@ -77,24 +81,40 @@ def _store(target: Tensor, total: Tensor, how: Reduction, size: int) -> None:
 
 def _combine(operands: Iterable[Tensor], how: Reduction) -> Tensor:
     """The first operand gets the result."""
-    return functools.reduce(lambda a, b: _COMBINE[how.op](a, b, out=a), operands)
+    total, *others = operands
+    for other in others:
+        _COMBINE[how.op](total, other, out=total)
+    return total
 
 
-def _reduce_in_header(tensor: Tensor, how: Reduction, size: int) -> Shortcut | None:
-    dtype = _REDUCED_AS.get(tensor.dtype, tensor.dtype)
-    if not 0 < tensor.numel() * dtype.itemsize <= SMALL_BYTES:
+def _reduce_in_header(given: torch.dtype, count: int, how: Reduction, size: int) -> Shortcut | None:
+    dtype = _REDUCED_AS.get(given, given)
+    if not 0 < count * dtype.itemsize <= SMALL_BYTES:
         return None
 
     def pack(inputs: list[Tensor]) -> bytes:
-        operand = _operand(inputs[0], how).to(dtype).resolve_conj().resolve_neg()
+        operand = inputs[0]
+        if dtype != given or how.factor is not None or operand.is_conj() or operand.is_neg():
+            operand = _operand(operand, how).to(dtype).resolve_conj().resolve_neg()
+        operand = operand.contiguous()
         return ctypes.string_at(operand.data_ptr(), operand.nbytes)
 
     def finish(outputs: list[Tensor], arrivals: Arrivals) -> None:
         if outputs:
-            operands = (torch.frombuffer(arrivals[rank], dtype=dtype) for rank in range(size))
+            operands = [torch.frombuffer(arrivals[rank], dtype=dtype) for rank in range(size)]
             _store(outputs[0], _combine(operands, how), how, size)
 
     return Shortcut(pack, finish)
+
+
+@functools.lru_cache(256)
+def _reduction(
+    dtype: torch.dtype, shape: torch.Size, how: Reduction, root: int | None, size: int
+) -> tuple[Request, Shortcut | None]:
+    name = "all_reduce" if root is None else "reduce"
+    text = f"{name}({_show(dtype, shape)}, {how.op}{'' if root is None else f', root {root}'})"
+    terms = _terms(name, dtype, size=shape.numel(), reduction=how.op, root=root)
+    return Request(text, terms), _reduce_in_header(dtype, shape.numel(), how, size)
 
 
 def all_reduce(link: Link, tensor: Tensor, how: Reduction, root: int | None = None) -> Step:
@@ -108,12 +128,9 @@ def all_reduce(link: Link, tensor: Tensor, how: Reduction, root: int | None = No
         if outputs:
             _store(source, total, how, link.size)
 
-    name = "all_reduce" if root is None else "reduce"
-    text = f"{name}({describe(tensor)}, {how.op}{'' if root is None else f', root {root}'})"
-    terms = _terms(name, tensor, size=tensor.numel(), reduction=how.op, root=root)
+    request, shortcut = _reduction(tensor.dtype, tensor.shape, how, root, link.size)
     outputs = [tensor] if root in (None, link.rank) else []
-    shortcut = _reduce_in_header(tensor, how, link.size)
-    return Step(Request(text, terms), run, [tensor], outputs, results=[tensor], shortcut=shortcut)
+    return Step(request, run, [tensor], outputs, results=[tensor], shortcut=shortcut)
 
 
 def barrier() -> Step:
@@ -162,7 +179,7 @@ def _request(
     shown = " -> ".join(dict.fromkeys(filter(None, (sends.text, receives.text))))
     return Request(
         f"{name}({shown}{note})",
-        _terms(name, tensors[0], **terms),
+        _terms(name, tensors[0].dtype, **terms),
         [sends.counts.get(rank, 0) for rank in range(link.size)],
         [receives.counts.get(rank, 0) for rank in range(link.size)],
     )
@@ -223,7 +240,7 @@ def transfer(link: Link, way: str, tensor: Tensor, peer: int) -> Step:
             link.move(*sides, (way, peer))
 
     text = f"{way}({describe(tensor)}, {'to' if way == 'send' else 'from'} {peer})"
-    request = Request(text, _terms("transfer", tensor, size=tensor.numel()))
+    request = Request(text, _terms("transfer", tensor.dtype, size=tensor.numel()))
     inputs, outputs = ([tensor], []) if way == "send" else ([], [tensor])
     return Step(request, run, inputs, outputs, (way, peer), results=[tensor])
 

@@ -1,7 +1,6 @@
 """A group's streams, name and lifetime: all of ProcessGroupHCCL but the collectives."""
 
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -94,7 +93,7 @@ class Communicator:
         if self.link.failure is not None:
             rules.connection_lost(self.link.failure)
         outcome: Future[_T] = Future()
-        done = threading.Event()
+        done = stalls.Latch()
 
         def job() -> None:
             try:
@@ -103,8 +102,8 @@ class Communicator:
                 outcome.set_exception(error)
             done.set()
 
-        self.link.channel(transport.FUSED).jobs.put(job)
-        stalls.wait_for(done, None)
+        self.link.channel(transport.FUSED).submit(job)
+        done.wait(None)
         return outcome.result()
 
     def timeout(self) -> timedelta:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from npusim import config
 from npusim._core import core
 from npusim.api.npu import streams, task_groups
 from npusim.check.findings import FindingError, FindingWarning
@@ -26,6 +27,7 @@ from npusim.engine import weightless
 # line that issued it. After that it queues behind the operation, as it would on the hardware.
 _PATIENCE_SECONDS = 5.0
 _T = TypeVar("_T")
+_Event = torch._C.Event  # `transfer_to_npu` replaces torch.Event.
 
 
 Arrivals = Mapping[int, bytearray]
@@ -55,8 +57,9 @@ class Step(NamedTuple):
     @property
     def hollow(self) -> bool:
         """Such a step moves no bytes. A small tensor moves even if its values are made up."""
-        tensors = (*self.inputs, *self.outputs)
-        return any(weightless.is_large(tensor.dtype, tensor.numel()) for tensor in tensors)
+        return config.current().weightless and any(
+            weightless.is_large(each.dtype, each.numel()) for each in (*self.inputs, *self.outputs)
+        )
 
 
 class Work(Protocol):
@@ -76,17 +79,32 @@ def results_of(steps: Sequence[Step]) -> list[Tensor]:
     return [tensor for step in steps for tensor in step.results or step.outputs]
 
 
+@functools.cache
+def _stream(device: int, stream_id: int) -> torch.Stream:
+    return streams.Stream(stream_id=stream_id, device_index=device)
+
+
+def _current_beside(stream: torch.Stream) -> torch.Stream:
+    """The current stream of the same device."""
+    return _stream(stream.device_index, core.current_stream(stream.device_index))
+
+
 def hand_over(stream: torch.Stream, steps: Sequence[Step]) -> tuple[list[Tensor], list[str]]:
     """Puts `stream` behind the current one. Returns the steps' tensors and their roles."""
-    inputs = [tensor for step in steps for tensor in step.inputs]
-    outputs = [tensor for step in steps for tensor in step.outputs]
-    roles = [step.input_role for step in steps for _ in step.inputs]
-    issuer = streams.current_stream(stream.device_index)
-    if stream != issuer:
-        stream.wait_stream(issuer)
-        for tensor in (*inputs, *outputs):
+    inputs: list[Tensor] = []
+    outputs: list[Tensor] = []
+    roles: list[str] = []
+    for step in steps:
+        inputs += step.inputs
+        outputs += step.outputs
+        roles += [step.input_role] * len(step.inputs)
+    issuer = _current_beside(stream)
+    if stream.stream_id != issuer.stream_id:
+        task_groups.check_collective(issuer)
+        torch.Stream.wait_stream(stream, issuer)
+        for tensor in inputs + outputs:
             tensor.record_stream(stream)
-    return [*inputs, *outputs], roles + ["overwritten"] * len(outputs)
+    return inputs + outputs, roles + ["overwritten"] * len(outputs)
 
 
 def deal(
@@ -136,7 +154,7 @@ def perform(
     if link.failure is not None:
         rules.connection_lost(link.failure)
     try:
-        with stalls.waiting(link, key, statement) as wait:
+        with stalls.Wait(link, key, statement) as wait:
             if key[1] == link.rank:
                 arrivals: Arrivals | None = None if statement.request.hollow else {}
             else:
@@ -165,20 +183,19 @@ class Operation:
         self.stream = stream
         self.outputs = results_of(steps)
         self.is_barrier = False
-        self._issuer = streams.current_stream(stream.device_index)
-        self._end = streams.Event()
+        self._issuer = _current_beside(stream)
+        self._end = _Event("npu")
         self._flight = _Flight(link, stream, steps)
-        with task_groups.collective(self._issuer):
-            self._flight.launch(name, *hand_over(stream, steps))
-            self._end.record(stream)
+        self._flight.launch(name, *hand_over(stream, steps))
+        self._end.record(stream)
 
     def wait(self) -> None:
-        flight, current = self._flight, streams.current_stream(self.stream.device_index)
+        flight, current = self._flight, _current_beside(self.stream)
         blocks = (self.is_barrier or _blocking_wait()) and not flight.captured
         if flight.captured:
             self._end.wait(current)
         else:
-            behind = current != self.stream and core.is_parked(current)
+            behind = core.is_parked(current) and current != self.stream
             flight.await_outcome(None if blocks else 0 if behind else _PATIENCE_SECONDS)
             flight.follow(current, self._end)
         if blocks:
@@ -238,7 +255,7 @@ class _Flight:
         self._counts = [(len(step.inputs), len(step.outputs)) for step in steps]
         self._gate = core.Gate(releases_itself=True)
         self._lock = threading.Lock()
-        self._done = threading.Event()
+        self._done = stalls.Latch()
         self._remaining = 0
         self._landed = False
         self._watchers = 0
@@ -269,7 +286,7 @@ class _Flight:
                 job()
             else:
                 channel = self._link.channel(part.channel)
-                channel.jobs.put(job)
+                channel.submit(job)
                 channel.expected.discard(self)
         if not self._parts:
             self._land()
@@ -309,7 +326,7 @@ class _Flight:
     def await_outcome(self, seconds: float | None) -> None:
         with self._lock:
             self._watchers += 1
-        stalls.wait_for(self._done, seconds)
+        self._done.wait(seconds)
 
     def follow(self, stream: torch.Stream, end: Any) -> None:
         """Raises the operation's error: now if it is known, or else when the stream gets to it."""

@@ -208,8 +208,11 @@ def on_device(tensor: Tensor) -> None:
 
 def buffer(tensor: Tensor) -> None:
     on_device(tensor)
-    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
-    contiguous = any(tensor.is_contiguous(memory_format=each) for each in formats)
+    contiguous = (
+        tensor.is_contiguous()
+        or tensor.is_contiguous(memory_format=torch.channels_last)
+        or tensor.is_contiguous(memory_format=torch.channels_last_3d)
+    )
     check(contiguous, "Tensors must be contiguous", Code.TYPE, _CONTIGUOUS)
 
 
@@ -272,8 +275,8 @@ def reduction(function: str, tensor: Tensor, op: Op, widens: bool = False) -> Re
     if tensor.dtype not in _REDUCIBLE and tensor.dtype not in _ONLY_MOVABLE:
         gate.stop(_DTYPE, coded(_UNKNOWN_DTYPE, Module.DIST, Code.NOT_SUPPORT))
     dtype = torch.int32 if widens and tensor.dtype in (torch.bool, torch.uint8) else tensor.dtype
-    wide = hardware.target().has("hccl-64-bit")
-    if dtype not in _REDUCIBLE and not (wide and dtype in _REDUCIBLE_WITH_64_BITS):
+    wide = dtype in _REDUCIBLE_WITH_64_BITS and hardware.target().has("hccl-64-bit")
+    if dtype not in _REDUCIBLE and not wide:
         message = f"HCCL {function}: Unsupported data type {_ONLY_MOVABLE[dtype]}"
         check(False, message, Code.NOT_SUPPORT, _DTYPE)
     name = _OPS.get(op[0], "UNUSED")

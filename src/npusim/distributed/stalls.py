@@ -4,13 +4,12 @@ Such calls are on different channels or groups, so no header shows the disagreem
 that is kept waiting posts its unanswered calls in the job's store, and reads its partners' posts.
 """
 
-import contextlib
 import itertools
 import json
+import queue
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import thread as thread_pools
 from dataclasses import dataclass
 from typing import Any
@@ -35,15 +34,27 @@ _BYSTANDERS = (
 )
 
 
-@dataclass
-class _Wait:
-    link: Transport
-    statement: Statement
-    partners: list[int]
-    since: float
-    answered: bool = False
+class Wait:
+    """A call that waits for its partners, as long as the `with` block lasts."""
+
+    answered = False
     suspicion: tuple[float, Finding] | None = None
     """When the call was last seen in a circle of stalled ranks, and that circle."""
+
+    def __init__(self, link: Transport, key: ChannelKey, statement: Statement) -> None:
+        self.link, self.statement, self.since = link, statement, time.monotonic()
+        self._key, self._number = key, next(_numbers)
+
+    def __enter__(self) -> "Wait":
+        _waits[self._number] = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del _waits[self._number]
+
+    @property
+    def partners(self) -> list[int]:
+        return [self.link.members[peer] for peer in self.link.partners(self._key)]
 
     def deadlock(self) -> Finding | None:
         """Once the call has failed: the deadlock that it was part of, if any."""
@@ -60,7 +71,7 @@ class _Post:
     """When it was last seen to be renewed. One that is not may be left over from long ago."""
 
 
-_waits: dict[int, _Wait] = {}
+_waits: dict[int, Wait] = {}
 _numbers = itertools.count()
 _posts: dict[int, _Post] = {}
 _lock = threading.Lock()
@@ -72,16 +83,6 @@ class _Last:
     """The calls of the deadlock that is being confirmed."""
     calls_since = 0.0
     broken_store: object = None
-
-
-@contextlib.contextmanager
-def waiting(link: Transport, key: ChannelKey, statement: Statement) -> Iterator[_Wait]:
-    number, partners = next(_numbers), [link.members[peer] for peer in link.partners(key)]
-    _waits[number] = _Wait(link, statement, partners, time.monotonic())
-    try:
-        yield _waits[number]
-    finally:
-        del _waits[number]
 
 
 def _runs_the_program(thread: threading.Thread) -> bool:
@@ -117,7 +118,7 @@ def _circle(store: dist.Store, rank: int, mine: dict[str, Any]) -> list[dict[str
     return [posts[other] for other in sorted(posts)] if all_fresh else None
 
 
-def _look(store: dist.Store, waits: dict[int, _Wait], blocked: bool) -> None:
+def _look(store: dist.Store, waits: dict[int, Wait], blocked: bool) -> None:
     rank, now = dist.get_rank(), time.monotonic()
     mine = {
         "time": now,
@@ -167,10 +168,26 @@ def tick(blocked: bool = True) -> None:
             _lock.release()
 
 
-def wait_for(event: threading.Event, seconds: float | None) -> None:
-    deadline = float("inf") if seconds is None else time.monotonic() + seconds
-    while (left := deadline - time.monotonic()) > 0 and not event.wait(min(left, TICK_SECONDS)):
-        tick(blocked=seconds is None)
+class Latch:
+    """A threading.Event that is set for good. It takes a small part of the time of one."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._tokens: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def set(self) -> None:
+        if not self._is_set:
+            self._is_set = True
+            self._tokens.put(None)
+
+    def wait(self, seconds: float | None) -> None:
+        """Looks for a deadlock meanwhile."""
+        deadline = float("inf") if seconds is None else time.monotonic() + seconds
+        while not self._is_set and (left := deadline - time.monotonic()) > 0:
+            try:  # The token goes back, to wake the next thread that waits.
+                self._tokens.put(self._tokens.get(timeout=min(left, TICK_SECONDS)))
+            except queue.Empty:
+                tick(blocked=seconds is None)
 
 
 events.subscribe(streams.HostBlocked, lambda _: tick())

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -75,20 +75,38 @@ class Channel:
     def __init__(self, key: ChannelKey) -> None:
         self.expected: set[object] = set()
         """The operations that have been issued, but that their streams have not reached."""
-        self.jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
-        self.thread = Worker(target=self._serve, name=f"hccl {key[0]}", daemon=True)
-        self.thread.start()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.busy: list[None] = []
+        """One item for each job that has not ended."""
+        self._thread = Worker(target=self._serve, name=f"hccl {key[0]}", daemon=True)
+        self._thread.start()
 
-    @property
-    def busy(self) -> bool:
-        return self.jobs.unfinished_tasks > 0
+    def submit(self, job: Callable[[], None]) -> None:
+        self.busy.append(None)
+        self._jobs.put(job)
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        if self._thread is not threading.current_thread():
+            self._thread.join(10 * _STALL_SECONDS)
 
     def _serve(self) -> None:
-        while job := self.jobs.get():
+        while job := self._jobs.get():
             job()
             del job
-            self.jobs.task_done()
-        self.jobs.task_done()
+            self.busy.pop()
+
+
+class _Envelope(NamedTuple):
+    """Room for a small operand and the header after it, and the same bytes as gloo takes them."""
+
+    room: bytearray
+    tensor: Tensor
+
+    @staticmethod
+    def of(size: int) -> "_Envelope":
+        room = bytearray(size)
+        return _Envelope(room, torch.frombuffer(room, dtype=torch.uint8))
 
 
 class Link(abc.ABC):
@@ -127,6 +145,7 @@ class Transport(Link):
         self.header_size = 6144 + 48 * self.size + SMALL_BYTES
         self._gloo: Any = _connect(store, rank, self.size, timeout) if self.peers else None
         self._channels: dict[ChannelKey, Channel] = {}
+        self._envelopes: dict[ChannelKey, tuple[_Envelope, dict[int, _Envelope]]] = {}
         self._farewells: dict[ChannelKey, list[Any]] = {}
         self._lock = threading.Lock()
         self._process = os.getpid()
@@ -136,9 +155,7 @@ class Transport(Link):
 
     def channel(self, key: ChannelKey) -> Channel:
         with self._lock:
-            if key not in self._channels:
-                self._channels[key] = Channel(key)
-            return self._channels[key]
+            return self._channels.get(key) or self._channels.setdefault(key, Channel(key))
 
     def partners(self, key: ChannelKey) -> list[int]:
         return self.peers if key in _TAGS else [key[1]]
@@ -146,11 +163,16 @@ class Transport(Link):
     def _post(
         self, key: ChannelKey, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
     ) -> list[Any]:
+        gloo, tag, works = self._gloo, self._tag(key), []
+        for post, tensors in ((gloo.recv, receives), (gloo.send, sends)):
+            for peer, tensor in tensors.items():
+                if tensor.numel():
+                    works.append(post([tensor], peer, tag))
+        return works
+
+    def _tag(self, key: ChannelKey) -> int:
         # The two directions between a pair of ranks must not take each other's messages.
-        upward = (key[0] == "send") == (self.rank < key[1])
-        tag = _TAGS.get(key, 1 + upward)
-        works = [self._gloo.recv([t], peer, tag) for peer, t in receives.items() if t.numel()]
-        return works + [self._gloo.send([t], peer, tag) for peer, t in sends.items() if t.numel()]
+        return _TAGS.get(key, 1 + ((key[0] == "send") == (self.rank < key[1])))
 
     def exchange(
         self, key: ChannelKey, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
@@ -178,19 +200,21 @@ class Transport(Link):
 
     def exchange_headers(
         self, key: ChannelKey, header: bytes, small: bytes
-    ) -> dict[int, tuple[bytes, bytearray]]:
-        """Each partner's header and small operand. A partner who has left has an empty header."""
-        mine = bytearray((small.ljust(SMALL_BYTES) + header).ljust(self.header_size, b"\0"))
-        theirs = {peer: bytearray(self.header_size) for peer in self.partners(key)}
-        self.exchange(
-            key,
-            dict.fromkeys(theirs, torch.frombuffer(mine, dtype=torch.uint8)),
-            {peer: torch.frombuffer(space, dtype=torch.uint8) for peer, space in theirs.items()},
-        )
-        return {
-            peer: (bytes(space[SMALL_BYTES : space.find(0, SMALL_BYTES)]), space[: len(small)])
-            for peer, space in theirs.items()
-        }
+    ) -> tuple[dict[int, bytes], dict[int, bytearray]]:
+        """The partners' headers, and their small operands. One who has left has an empty header."""
+        if key not in self._envelopes:
+            rooms = {peer: _Envelope.of(self.header_size) for peer in self.partners(key)}
+            self._envelopes[key] = _Envelope.of(self.header_size), rooms
+        mine, theirs = self._envelopes[key]
+        message = small.ljust(SMALL_BYTES) + header + b"\0"
+        memoryview(mine.room)[: len(message)] = message
+        landing = {peer: envelope.tensor for peer, envelope in theirs.items()}
+        self.exchange(key, dict.fromkeys(theirs, mine.tensor), landing)
+        headers, operands = {}, {}
+        for peer, (room, _) in theirs.items():
+            headers[peer] = bytes(room[SMALL_BYTES : room.find(0, SMALL_BYTES)])
+            operands[peer] = room[: len(small)]
+        return headers, operands
 
     def all_reduce(self, tensor: Tensor, op: str) -> None:
         if self.peers and tensor.numel():
@@ -229,9 +253,7 @@ class Transport(Link):
     def _disconnect(self) -> None:
         self.fail("the process group has been destroyed")
         for channel in list(self._channels.values()):
-            channel.jobs.put(None)
-            if channel.thread is not threading.current_thread():
-                channel.thread.join(10 * _STALL_SECONDS)
+            channel.close()
         self._channels.clear()
         self._farewells.clear()
         self._gloo = None

@@ -3,9 +3,7 @@
 Source: Ascend/pytorch:torch_npu/npu/graphs.py.
 """
 
-import contextlib
 import os
-from collections.abc import Iterator
 
 import torch
 
@@ -77,17 +75,10 @@ def forget(stream: torch.Stream) -> None:
     _grouping.discard((stream.device_index, stream.stream_id))
 
 
-@contextlib.contextmanager
-def collective(stream: torch.Stream) -> Iterator[None]:
-    """Issue a collective in here. Its events are known to fail only in the AIV mode."""
-    if os.environ.get("HCCL_OP_EXPANSION_MODE") == "AIV":
+def check_collective(stream: torch.Stream) -> None:
+    """A collective's events are known to fail only in the AIV mode."""
+    if _grouping and os.environ.get("HCCL_OP_EXPANSION_MODE") == "AIV":
         check_event(stream)
-    group = _grouping & {(stream.device_index, stream.stream_id)}
-    _grouping.difference_update(group)
-    try:
-        yield
-    finally:
-        _grouping.update(group)
 
 
 def graph_task_group_begin(stream: torch.Stream) -> None:

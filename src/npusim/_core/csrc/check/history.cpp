@@ -1,5 +1,6 @@
 #include "check/history.h"
 
+#include <array>
 #include <numeric>
 
 namespace npusim {
@@ -9,6 +10,12 @@ namespace {
 // In units of one offset, which takes 8 bytes.
 constexpr size_t kMostUnsorted = 1 << 18;
 constexpr size_t kSelectionWeight = 256;
+
+constexpr size_t kMostWaiting = 2048;
+constexpr int kHintBits = 13;
+// For the hash of a span, where it may be in its list of waiting accesses.
+std::array<uint16_t, 1 << kHintBits> hints;
+uint64_t last_access = 0;
 
 // Searches runs that each repeat along `dims`. All strides are multiples of one period, so only a
 // run at the same place within that period can meet the region. The search jumps over the others.
@@ -44,9 +51,35 @@ const Step* find_among(
 
 } // namespace
 
+void Accesses::add_dense(Span span, const Step& step) {
+  const uint64_t key = span.lo + (span.size() << 24) + reinterpret_cast<uintptr_t>(this);
+  uint16_t& hint = hints[key * 0x9E3779B97F4A7C15 >> (64 - kHintBits)];
+  if (hint >= waiting_.size() || waiting_[hint].span.lo != span.lo ||
+      waiting_[hint].span.hi != span.hi) {
+    if (waiting_.size() == kMostWaiting) {
+      dense();
+    }
+    hint = waiting_.size();
+    waiting_.push_back({span, step, ++last_access});
+  } else {
+    waiting_[hint] = {span, step, ++last_access};
+  }
+}
+
+SpanMap<Step>& Accesses::dense() {
+  std::sort(waiting_.begin(), waiting_.end(), [](const Waiting& a, const Waiting& b) {
+    return a.number < b.number;
+  });
+  for (const Waiting& access : waiting_) {
+    dense_.assign(access.span, access.step);
+  }
+  waiting_.clear();
+  return dense_;
+}
+
 void Accesses::add(const Region& region, const Step& step) {
   if (region.dense()) {
-    dense_.assign(region.span(), step);
+    add_dense(region.span(), step);
     if (!strided_.entries().empty()) {
       erase_strided(UINT64_MAX, region.span());
     }
@@ -60,7 +93,7 @@ void Accesses::add(const Region& region, const Step& step) {
 }
 
 const Step* Accesses::find_after(uint64_t tick, const Region& region) {
-  const Step* found = find_among(dense_, {}, 0, region, tick);
+  const Step* found = find_among(dense(), {}, 0, region, tick);
   if (!found) {
     strided_.visit_near(region.span(), [&](const Region::Dims& dims, Columns& columns) {
       found = find_among(columns.first_runs, dims, columns.reach, region, tick);
@@ -71,7 +104,7 @@ const Step* Accesses::find_after(uint64_t tick, const Region& region) {
 }
 
 void Accesses::erase_until(uint64_t tick, Span span) {
-  dense_.erase_if(span, [&](const Step& step) { return step.tick <= tick; });
+  dense().erase_if(span, [&](const Step& step) { return step.tick <= tick; });
   erase_strided(tick, span);
 }
 
@@ -87,8 +120,8 @@ void Accesses::erase_strided(uint64_t tick, Span span) {
   strided_.visit_near(span, erase, 2 * std::min(span.size(), SIZE_MAX / 2));
 }
 
-size_t Accesses::size() const {
-  size_t size = dense_.size();
+size_t Accesses::size() {
+  size_t size = dense().size();
   for (const auto& [key, columns] : strided_.entries()) {
     size += columns.first_runs.size();
   }

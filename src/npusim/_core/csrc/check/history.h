@@ -16,7 +16,7 @@ class Accesses {
   // An access to the region that came after the tick, if there is one.
   const Step* find_after(uint64_t tick, const Region& region);
   void erase_until(uint64_t tick, Span span);
-  size_t size() const;
+  size_t size();
 
  private:
   // Strided regions that start in one row and repeat in one way, such as the columns of a matrix.
@@ -26,8 +26,19 @@ class Accesses {
     SpanMap<Step> first_runs;
   };
 
+  struct Waiting {
+    Span span;
+    Step step;
+    uint64_t number; // Rises with each access.
+  };
+
+  void add_dense(Span span, const Step& step);
+  SpanMap<Step>& dense();
   void erase_strided(uint64_t tick, Span span);
 
+  // Programs use the same spans again and again, and most never ask about them. So dense accesses
+  // wait in a list, in which a span's next access takes its place, until the map is needed.
+  std::vector<Waiting> waiting_;
   SpanMap<Step> dense_;
   NearMap<Region::Dims, Columns> strided_;
 };
@@ -37,7 +48,7 @@ class History {
   void add(const Touch& touch, const Step& step);
   const Step* find_after(uint64_t tick, const Touch& touch);
   void erase_until(uint64_t tick, Span span);
-  size_t size() const { return whole_.size() + selected_.size() + unsorted_.size(); }
+  size_t size() { return whole_.size() + selected_.size() + unsorted_.size(); }
 
  private:
   const Step* find_after(uint64_t tick, const Region& region);

@@ -90,7 +90,7 @@ void forget_excused(Span span) {
 
 size_t history_size() {
   size_t size = 0;
-  for (const auto& [index, actor] : immortal<Actors>()) {
+  for (auto& [index, actor] : immortal<Actors>()) {
     size += actor.reads.size() + actor.writes.size();
   }
   return size;

@@ -1,9 +1,7 @@
 // Disjoint address ranges, each with a value.
 #pragma once
 
-#include <array>
 #include <map>
-#include <memory>
 
 #include "base/span.h"
 
@@ -16,22 +14,12 @@ class SpanMap {
   size_t size() const { return entries_.size(); }
 
   void assign(Span span, const Value& value) {
-    if (Node* node = recent_ ? recent(span.lo) : nullptr; node && covers_just(*node, span)) {
-      node->second.value = value;
-      return;
-    }
     auto place = first_after(span.lo);
-    if (place != entries_.end() && covers_just(*place, span)) {
+    if (place != entries_.end() && place->first == span.lo && place->second.hi == span.hi) {
       place->second.value = value;
     } else {
       const auto next = cut(place, span, [](const Value&) { return true; });
-      place = entries_.emplace_hint(next, span.lo, Entry{span.hi, value});
-    }
-    if (!recent_ && entries_.size() > kFewEntries) {
-      recent_ = std::make_unique<Recent>();
-    }
-    if (recent_) {
-      recent(span.lo) = &*place;
+      entries_.emplace_hint(next, span.lo, Entry{span.hi, value});
     }
   }
 
@@ -68,21 +56,6 @@ class SpanMap {
     Value value;
   };
   using Iterator = typename std::map<uintptr_t, Entry>::iterator;
-  using Node = std::pair<const uintptr_t, Entry>;
-
-  // Programs use the same tensors again and again. So a large map also has a hash table of the
-  // entries that were assigned last, which is faster to search than the tree.
-  static constexpr size_t kFewEntries = 16;
-  static constexpr int kRecentBits = 10;
-  using Recent = std::array<Node*, 1 << kRecentBits>;
-
-  Node*& recent(uintptr_t address) {
-    return (*recent_)[address * 0x9E3779B97F4A7C15 >> (64 - kRecentBits)];
-  }
-
-  static bool covers_just(const Node& node, Span span) {
-    return node.first == span.lo && node.second.hi == span.hi;
-  }
 
   // The first entry that ends after the address.
   Iterator first_after(uintptr_t address) {
@@ -104,9 +77,6 @@ class SpanMap {
       if (it->first < span.lo) {
         (it++)->second.hi = span.lo;
       } else {
-        if (recent_) {
-          recent(it->first) = nullptr;
-        }
         it = entries_.erase(it);
       }
     }
@@ -114,7 +84,6 @@ class SpanMap {
   }
 
   std::map<uintptr_t, Entry> entries_;
-  std::unique_ptr<Recent> recent_;
 };
 
 } // namespace npusim

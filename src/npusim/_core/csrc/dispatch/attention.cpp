@@ -186,7 +186,7 @@ struct NpuFusionAttention : torch::autograd::Function<NpuFusionAttention> {
       const Mask mask = x.size() > 5 ? Mask(additive_mask(x[5], dtype)) : std::nullopt;
       const auto [mixed, logs] = at::_scaled_dot_product_flash_attention_for_cpu(
           operand(0), operand(1), operand(2), 0, causal, mask, scale);
-      x[3].copy_(mixed);
+      copy_on_host(x[3], mixed);
       x[4].select(3, 0).copy_(logs);
     };
     const Tensors tensors{query, call.key, call.value, result, greatest};
@@ -247,7 +247,7 @@ struct NpuFusionAttention : torch::autograd::Function<NpuFusionAttention> {
             wide(5), wide(0), wide(1), wide(2), wide(3), x[4].select(3, 0), 0, causal, mask, scale);
         const auto store = [&](const Tensor& target, const Tensor& found) {
           const int64_t groups = target.size(1);
-          target.copy_(groups == heads ? found : found.unflatten(1, {groups, -1}).sum(2));
+          copy_on_host(target, groups == heads ? found : found.unflatten(1, {groups, -1}).sum(2));
         };
         store(x[6], dq);
         store(x[7], dk);

@@ -49,6 +49,7 @@ bool fills_empty();
 void register_factories();
 void register_copies();
 void register_fills();
+void register_small_work();
 void register_composites();
 void register_attention();
 void register_host_hook();

@@ -3,6 +3,7 @@
 #include "check/checker.h"
 #include "dispatch/deferred.h"
 #include "dispatch/kernels.h"
+#include "dispatch/small_work.h"
 #include "dispatch/weightless.h"
 #include "memory/loan.h"
 
@@ -30,6 +31,10 @@ void run_at_once(Plan& plan, Stack& stack, Stream& stream, const Verdict& verdic
   const bool checking = settings.checking && !stream.capture;
   Step step = check::next_step(stream, plan.name, checking ? current_site() : 0);
   step.checked = checking;
+  if (plan.arithmetic >= 0 && plan.host_key == c10::DispatchKey::CPU && !verdict.keeps_strides &&
+      compute_small(plan, stack, stream, step)) {
+    return;
+  }
   Call call(plan, stack);
   // A Python kernel might keep a tensor, and with it a block, for good.
   call.compute(step, call.random_state().get(), plan.python ? nullptr : &stream);

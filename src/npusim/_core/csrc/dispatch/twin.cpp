@@ -5,6 +5,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include "dispatch/kernels.h"
+#include "dispatch/small_work.h"
 #include "memory/host.h"
 #include "memory/loan.h"
 
@@ -189,6 +190,9 @@ bool lies_on(const at::Tensor& twin, const at::Tensor& tensor) {
 }
 
 void copy_on_host(const at::Tensor& destination, const at::Tensor& source) {
+  if (copy_small(destination, source)) {
+    return;
+  }
   HostScope scope;
   if (is_opaque(destination) && is_opaque(source) && destination.dtype() == source.dtype()) {
     destination.view(at::kByte).copy_(source.view(at::kByte));

@@ -28,6 +28,7 @@ void install() {
   register_factories();
   register_copies();
   register_fills();
+  register_small_work();
   register_composites();
   register_attention();
   register_routes();
