@@ -163,16 +163,11 @@ class Transport(Link):
     def _post(
         self, key: ChannelKey, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
     ) -> list[Any]:
-        gloo, tag, works = self._gloo, self._tag(key), []
-        for post, tensors in ((gloo.recv, receives), (gloo.send, sends)):
-            for peer, tensor in tensors.items():
-                if tensor.numel():
-                    works.append(post([tensor], peer, tag))
-        return works
-
-    def _tag(self, key: ChannelKey) -> int:
         # The two directions between a pair of ranks must not take each other's messages.
-        return _TAGS.get(key, 1 + ((key[0] == "send") == (self.rank < key[1])))
+        upward = (key[0] == "send") == (self.rank < key[1])
+        tag = _TAGS.get(key, 1 + upward)
+        works = [self._gloo.recv([t], peer, tag) for peer, t in receives.items() if t.numel()]
+        return works + [self._gloo.send([t], peer, tag) for peer, t in sends.items() if t.numel()]
 
     def exchange(
         self, key: ChannelKey, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]

@@ -49,13 +49,15 @@ class Script(pytest.Module):
     """Whether to run only the tests that the block would start. That does not suit PyTorch's own
     files, which often start their tests only if there is a GPU."""
 
+    _by_unittest = False
+
+    def istestfunction(self, obj: object, name: str) -> bool:
+        """unittest runs no plain function."""
+        return not self._by_unittest and super().istestfunction(obj, name)
+
     def collect(self) -> Any:
-        module = self.obj
-        started = _run_set_up(module, ast.parse(self.path.read_bytes()))
-        found = super().collect()
-        if not self.only_started or started is None:
-            return found
-        if not started:
+        started = _run_set_up(self.obj, ast.parse(self.path.read_bytes()))
+        self._by_unittest = self.only_started and started is not None
+        if self._by_unittest and not started:
             self.add_marker(pytest.mark.skip("the file's __main__ block starts no test here"))
-        # unittest runs no plain function.
-        return [each for each in found if isinstance(each, pytest.Class)]
+        return super().collect()
