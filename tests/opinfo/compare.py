@@ -16,6 +16,7 @@ from unittest import mock
 
 import pins
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
@@ -114,9 +115,17 @@ def is_random(op, sample):
         return not torch.equal(before, torch.get_rng_state())
 
 
+def forward_on_host(op, sample):
+    """Ascend's fused attention needs rank 4. From torch 2.14 the CPU's takes rank 3 too."""
+    if op.name in DENSE_ON_HOST and sample.input.dim() != 4:
+        with sdpa_kernel(SDPBackend.MATH):
+            return forward(op, sample)
+    return forward(op, sample)
+
+
 def compare_sample(op, on_device, on_host):
     try:
-        expected = forward(op, on_host)
+        expected = forward_on_host(op, on_host)
     except Exception:
         return 0
     shape_only = op.name in UNINITIALIZED or is_random(op, on_host)

@@ -4,7 +4,6 @@ import functools
 import importlib
 import multiprocessing
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -44,7 +43,7 @@ def _patch_groups(job: Job) -> None:
             return isinstance(getattr(instance, "_group", None), HostGroup)
 
     class Gloo(metaclass=GlooType):
-        def __new__(cls, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+        def __new__(cls, store: dist.Store, rank: int, size: int, *_: Any, **__: Any) -> Any:
             group = HostGroup(store, rank, size, newest)
             return backend.backend_of(group, OnHost(group))
 
