@@ -33,6 +33,52 @@ def check_pipeline(rank, size):
         __import__("pipeline").main(rank, size)
 
 
+def check_torch_npus_pipeline_takes_a_mode(rank, size):
+    from torch.distributed.pipelining import SplitPoint
+    from torch_npu.distributed.pipelining import pipeline
+
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return x if x.sum() > 0 else -x
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2)).npu()
+    x, split = torch.randn(3, 4).npu(), {"1": SplitPoint.BEGINNING}
+    expected = model(x)
+    pipe = pipeline(model, (x,), split_spec=split, mode="fx", atomic_units=["0"])
+    assert pipe.num_stages == 2
+    torch.testing.assert_close(pipe(x)[0], expected)
+    with pytest.raises(ValueError, match="only supported when"):
+        pipeline(model, (x,), atomic_units=["0"])
+    with pytest.raises(NotImplementedError, match="not simulated"):
+        pipeline(Branching(), (x,), mode="fx", atomic_units=[""])
+
+
+def check_context_parallel(rank, size):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.nn import functional as F
+    from torch_npu.distributed.tensor.experimental import context_parallel
+
+    mesh = init_device_mesh("npu", (size,))
+    if torch.__version__ < "2.10":
+        with pytest.raises(NotImplementedError, match="not simulated"):
+            context_parallel(mesh)
+        return
+    from torch.distributed.tensor.experimental._context_parallel import context_parallel_unshard
+
+    torch.manual_seed(0)
+    wholes = [torch.randn(2, 2, 16, 8, requires_grad=True) for _ in range(3)]
+    expected = F.scaled_dot_product_attention(*wholes, is_causal=True)
+    expected.square().sum().backward()
+    parts = [whole.detach().npu() for whole in wholes]
+    with context_parallel(mesh, buffers=parts, buffer_seq_dims=[2] * 3):
+        leaves = [part.detach().requires_grad_() for part in parts]
+        result = F.scaled_dot_product_attention(*leaves, is_causal=True)
+        result.square().sum().backward()
+    assert result.shape[2] == 16 // size
+    found = context_parallel_unshard(mesh, [result, *(x.grad for x in leaves)], [2] * 4)
+    torch.testing.assert_close([x.cpu() for x in found], [expected, *(x.grad for x in wholes)])
+
+
 def trains(name, model, rank, size):
     common.verify(name, common.train(model, common.new_optimizer(model), rank=rank, size=size))
 

@@ -16,6 +16,9 @@ from torch_npu.testing.common_utils import SupportedDevices
 from torch_npu.testing.testcase import TestCase, run_tests
 """
 OPERATORS = f"""{HEAD}
+def testcases():  # pytest would take this for a test, and refuse it. unittest does not.
+    yield
+
 class TestOps(TestCase):
     def test_set_up(self):
         assert PREPARED and torch.ones(1).npu().item()

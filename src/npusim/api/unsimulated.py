@@ -16,7 +16,6 @@ from npusim.hardware.errors import not_simulated
 MODULES = {
     "torch_npu.distributed.rpc": "",
     "torch_npu.distributed.rpc.options": "NPUTensorPipeRpcBackendOptions",
-    "torch_npu.distributed.tensor.experimental": "context_parallel",
     "torch_npu.npu._npugraph_conditional_nodes": """ControlFlowOpWarmupDispatchMode
         NPUGraphCaptureControlFlowOpDispatchMode""",
     "torch_npu.utils.profiler": "Profile",

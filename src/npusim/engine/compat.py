@@ -21,6 +21,8 @@ NPUGRAPHS_KNOWS_INFERENCE = TORCH >= (2, 11)
 REPLICAS_NEED_CUDA = TORCH < (2, 10)
 # See patches/own/pipelining.py. Goes when 2.9 is dropped.
 PIPELINE_WARM_UP_MIXES_DTYPES = TORCH == (2, 9)
+# Before, the ring attention has another place and other arguments. Goes when 2.9 is dropped.
+HAS_CONTEXT_PARALLEL_PACKAGE = TORCH >= (2, 10)
 # Inductor switches streams through torch.cuda, and may put a wait before the kernel that it waits
 # for. So its kernels stay on the caller's stream, as on older versions. Goes when 2.12 is dropped.
 INDUCTOR_MISORDERS_STREAMS = TORCH == (2, 12)

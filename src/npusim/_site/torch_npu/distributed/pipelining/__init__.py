@@ -1,1 +1,1 @@
-from torch.distributed.pipelining import pipeline
+from npusim.api.pipelining import pipeline
