@@ -42,3 +42,15 @@ def test_a_parallel_store_shares_values():
     server = ParallelStore(port=0, is_server=True, agent_run=True, wait_workers=False)
     ParallelStore(port=server.port).set("key", "value")
     assert server.get("key") == b"value"
+
+
+def test_the_launcher_takes_its_own_option():
+    from torch_npu.distributed.run import parse_args
+
+    given = parse_args(["--enable_tiered_parallel_tcpstore", "true", "train.py"])
+    assert (given.enable_tiered_parallel_tcpstore, given.training_script) == ("true", "train.py")
+
+
+def test_a_device_of_an_unknown_type_means_the_current_one():
+    with torch.npu.device(1):
+        assert torch.npu.Stream(-7.5).device_index == 1

@@ -259,6 +259,17 @@ def check_subgroups(rank, size):
     assert set(names) == {backend.get_hccl_comm_name(rank)} != {world.get_hccl_comm_name(rank)}
 
 
+def check_grouped_calls_end_together(rank, size):
+    backend = dist.group.WORLD._get_backend(torch.device("npu"))
+    small, large = torch.ones(1).npu(), torch.ones(1 << 21).npu()
+    backend._group_start()
+    first, second = (dist.all_reduce(x, async_op=True) for x in (small, large))
+    backend._group_end()
+    first.wait()
+    assert second.is_completed()
+    assert large[-1].item() == size
+
+
 def check_functional(rank, size):
     mesh = init_device_mesh("npu", (1, size), mesh_dim_names=("alone", "all"))
     x, parts = data(rank, size, 2).npu(), everyones(size, size, 2)

@@ -99,3 +99,16 @@ def check_missing_operations(rank, size):
     finally:
         torch.npu.use_compatible_impl(False)
     assert rank or parts.flatten().tolist() == list(range(size))
+
+
+def check_a_name_cannot_be_set_once_it_was_read(rank, size):
+    backend = dist.new_group()._get_backend(torch.device("npu"))
+    backend.get_hccl_comm_name(rank)
+    with refused("has already set the name", 3):
+        backend._set_hccl_comm_name("late")
+
+
+def check_the_parts_of_a_reduce_scatter_are_on_its_device(rank, size):
+    parts = [torch.ones(2, device=f"npu:{(rank + 1) % size}") for _ in range(size)]
+    with refused("tensors to reduce_scatter must all reside on the same device", 1):
+        dist.reduce_scatter(empty(2), parts)

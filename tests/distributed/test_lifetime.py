@@ -95,3 +95,29 @@ def test_torchrun_leaves_no_process_behind(tmp_path):
     assert status == 1 and "a bug on one rank" in output
     pids = [file.stem for file in tmp_path.glob("*.pid")]
     assert len(pids) == 3 and not [pid for pid in pids if jobs.Path("/proc", pid).exists()]
+
+
+def test_the_flight_recorder_keeps_the_latest_calls(tmp_path):
+    size = "os.environ['TORCH_HCCL_TRACE_BUFFER_SIZE'] = '2'\n"
+    body = """
+    import json, pickle
+    from torch_npu._C._distributed_c10d import _dump_hccl_trace, _dump_hccl_trace_json
+    dist.all_reduce(x.long())
+    store = dist.distributed_c10d._get_default_store()
+    if rank == 0:
+        work = dist.broadcast(x, 1, async_op=True)
+        done, waiting = pickle.loads(_dump_hccl_trace())["entries"]
+        active = json.loads(_dump_hccl_trace_json(onlyActive=True))["entries"]
+        store.set("dumped", "")
+        work.wait()
+        assert (done["state"], waiting["state"]) == ("completed", "scheduled")
+        assert (done["input_sizes"], done["input_dtypes"]) == ([[4]], ["Long"])
+        assert any(frame["filename"].endswith("job.py") for frame in done["frames"])
+        assert [entry["collective_seq_id"] for entry in active] == [3]
+    else:
+        store.get("dumped")
+        dist.broadcast(x, 1)
+    assert "entries" not in json.loads(_dump_hccl_trace_json(onlyActive=True))
+    """
+    endings = jobs.ranks(2, script(tmp_path, size, JOIN, body))
+    assert [status for status, _ in endings] == [0, 0], endings

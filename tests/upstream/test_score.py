@@ -84,6 +84,8 @@ def ran(tmp_path_factory):
         "npu/torch_npu/README": "",
         "npu/test/unsupported_test_cases/.pytorch-disabled-tests.json": json.dumps(disabled),
         "npu/test/npu/test_listed.py": one_test("os.abort()"),
+        "npu/test/distributed/test_job.py": 'import os\nKIND = os.environ["BACKEND"]\n'
+        + one_test("assert (KIND, os.environ['WORLD_SIZE']) == ('hccl', '2')"),
         "npu/test/onnx/test_not_scored.py": OPERATORS,
     }.items():
         write(root / name, text)
@@ -113,6 +115,7 @@ def test_the_tests_that_huawei_runs(ran):
         "test_blind": "failed",
         "test_if": "skipped",
         "test_listed": "skipped",
+        "test_job": "untouched",
     }
     assert "No module named 'absent'" in ran.tests["test_broken"]["details"]
     assert "invalid literal for int()" in ran.tests["test_rank"]["details"]
@@ -127,7 +130,7 @@ def test_only_a_pass_raises_the_score(ran):
             *"10000",
             "100.0%",
         ],
-        ["torch_npu", "Ascend910B4", *"00010", "-"],
+        ["torch_npu", "Ascend910B4", *"10010", "100.0%"],
     ]
     assert "44.4%" in ran.stdout
 

@@ -4,6 +4,7 @@ Source: Ascend/pytorch:torch_npu/distributed/rendezvous.py, and csrc/distributed
 """
 
 from datetime import timedelta
+from typing import Any
 
 from torch.distributed import TCPStore
 
@@ -26,3 +27,8 @@ class ParallelStore(TCPStore):
     ) -> None:
         size = world_size if world_size > 0 else None
         super().__init__(host, port, size, is_server, timeout, wait_workers, multi_tenant)
+
+    def set(self, key: str, value: Any) -> None:
+        """Unlike TCPStore's, it returns only when the server has the value."""
+        super().set(key, value)
+        self.check([key])

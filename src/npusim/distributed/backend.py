@@ -16,7 +16,7 @@ from npusim.distributed.group import Group
 # Source: Ascend/pytorch:torch_npu/csrc/distributed/Init.cpp
 _ATTRIBUTES = """
     options get_hccl_comm get_hccl_comm_name _set_hccl_comm_name _get_stream_id get_coll_stream_id
-    get_p2p_stream_id _set_default_timeout _add_ephemeral_timeout
+    get_p2p_stream_id _set_default_timeout _add_ephemeral_timeout _group_start _group_end
 """
 _OPERATIONS = "batch_isend_irecv reduce_scatter_tensor_uneven all_gather_into_tensor_uneven"
 

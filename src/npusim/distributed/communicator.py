@@ -13,7 +13,7 @@ import torch.distributed as dist
 from npusim import events
 from npusim._core import core
 from npusim.api.npu import devices, streams
-from npusim.distributed import agreement, rules, stalls, transport
+from npusim.distributed import agreement, flight_recorder, rules, stalls, transport
 from npusim.distributed.operation import Operation, Step, Work, perform
 from npusim.distributed.transport import COLLECTIVES, ChannelKey
 from npusim.hardware.errors import Code
@@ -51,7 +51,11 @@ class Communicator:
         """The device on which the program asked for the name."""
         self.last_device: int | None = None
         self._chosen_name: str | None = options.hccl_config.get("group_name")
+        self._name_is_fixed = self._chosen_name is not None
         self._default_name = f"group_name_{options.group_id or f'direct_{next(_anonymous)}'}"
+        self._log = flight_recorder.Log.if_wanted(self._default_name, self.link)
+        self._open_groups = 0
+        self._grouped: list[stalls.Latch] = []
         self.on_close: Callable[[], None] = lambda: None
 
     def _connect(self, store: dist.Store, members: Sequence[int]) -> Any:
@@ -85,7 +89,20 @@ class Communicator:
         return self._start(name, stream, steps)
 
     def _start(self, name: str, stream: torch.Stream, steps: Sequence[Step]) -> Work:
-        return Operation(name, self.link, stream, steps)
+        on_success = self._log.add(steps, self.link.timeout) if self._log else None
+        operation = Operation(name, self.link, stream, steps, on_success)
+        if self._open_groups:
+            operation.run_with(self._grouped)
+        return operation
+
+    def _group_start(self) -> None:
+        """HCCL runs the calls up to `_group_end` as one."""
+        self._open_groups += 1
+
+    def _group_end(self) -> None:
+        self._open_groups = max(self._open_groups - 1, 0)
+        if not self._open_groups:
+            self._grouped = []
 
     def in_kernel(self, request: agreement.Request, body: Callable[[], _T]) -> _T:
         """Communicates for a fused operator's kernel, which waits for the result."""
@@ -129,6 +146,7 @@ class Communicator:
         self._use()
         name = self._chosen_name or self._default_name
         _named[name], self._home = self, device
+        self._name_is_fixed |= init_comm
         return name
 
     def _set_hccl_comm_name(self, name: str) -> None:
@@ -139,11 +157,11 @@ class Communicator:
             Code.VALUE,
         )
         rules.check(
-            self._chosen_name in (None, name),
+            not self._name_is_fixed or self._chosen_name == name,
             "The current ProcessGroup has already set the name and cannot be duplicated",
             Code.VALUE,
         )
-        self._chosen_name = name
+        self._chosen_name, self._name_is_fixed = name, True
 
     def get_hccl_comm(self, rankid: int) -> int:
         """A handle that tells communicators apart. It is not an address."""

@@ -65,7 +65,7 @@ class Group(Communicator):
         parts = outputs[-1] if outputs else []
         rules.alike(parts)
         tensor = rules.only(inputs)
-        rules.one_for_each_rank(parts, tensor, self.size)
+        rules.one_for_each_rank(parts, tensor, self.size, "scatter/gather")
         rules.gatherable(parts, tensor)
         return self._exchange("all_gather", self._to_all(tensor), Pieces(dict(enumerate(parts))))
 
@@ -136,7 +136,7 @@ class Group(Communicator):
             padding = joined.new_zeros(output.numel() * self.size - len(joined))
             sends = self._evenly(torch.cat([joined, padding]))
         else:
-            rules.one_for_each_rank(parts, output, self.size)
+            rules.one_for_each_rank(parts, output, self.size, "reduce_scatter")
             sends = Pieces(dict(enumerate(parts)))
         step = self._reduce_scatter("reduce_scatter", output, sends, op)
         return self.issue("reduce_scatter", [step])

@@ -176,20 +176,34 @@ class Operation:
     """Issues the steps on `stream`, after the work that is on the device's current stream."""
 
     def __init__(
-        self, name: str, link: Transport, stream: torch.Stream, steps: Sequence[Step]
+        self,
+        name: str,
+        link: Transport,
+        stream: torch.Stream,
+        steps: Sequence[Step],
+        on_success: Callable[[], None] | None,
     ) -> None:
         if link.failure is not None:
             rules.connection_lost(link.failure)
         self.stream = stream
         self.outputs = results_of(steps)
         self.is_barrier = False
+        self._group: Sequence[stalls.Latch] = ()
         self._issuer = _current_beside(stream)
         self._end = _Event("npu")
-        self._flight = _Flight(link, stream, steps)
+        self._flight = _Flight(link, stream, steps, on_success)
         self._flight.launch(name, *hand_over(stream, steps))
         self._end.record(stream)
 
+    def run_with(self, group: list[stalls.Latch]) -> None:
+        """Joins a group of operations. Waiting for one of them gives the others time to end too."""
+        if not self._flight.captured:
+            self._group = group
+            group.append(self._flight.done)
+
     def wait(self) -> None:
+        for other in self._group:
+            other.wait(_PATIENCE_SECONDS)
         flight, current = self._flight, _current_beside(self.stream)
         blocks = (self.is_barrier or _blocking_wait()) and not flight.captured
         if flight.captured:
@@ -246,8 +260,15 @@ class _Part(NamedTuple):
 class _Flight:
     """The part of an operation that runs. A graph keeps it, so it holds no device tensor."""
 
-    def __init__(self, link: Transport, stream: torch.Stream, steps: Sequence[Step]) -> None:
+    def __init__(
+        self,
+        link: Transport,
+        stream: torch.Stream,
+        steps: Sequence[Step],
+        on_success: Callable[[], None] | None,
+    ) -> None:
         site = core.current_site()
+        self._on_success = on_success
         self.error: BaseException | None = None
         self.captured = False
         self._link, self._stream = link, stream
@@ -255,7 +276,7 @@ class _Flight:
         self._counts = [(len(step.inputs), len(step.outputs)) for step in steps]
         self._gate = core.Gate(releases_itself=True)
         self._lock = threading.Lock()
-        self._done = stalls.Latch()
+        self.done = stalls.Latch()
         self._remaining = 0
         self._landed = False
         self._watchers = 0
@@ -306,6 +327,8 @@ class _Flight:
             self._land()
 
     def _land(self) -> None:
+        if self._on_success and self.error is None:
+            self._on_success()
         with self._lock:
             self._landed = True
             told = [] if self.captured or self.error is None else list(self._followers)
@@ -317,7 +340,7 @@ class _Flight:
         try:
             self._gate.open()
         finally:
-            self._done.set()
+            self.done.set()
 
     def _raise_error(self) -> None:
         if self.error is not None:
@@ -326,7 +349,7 @@ class _Flight:
     def await_outcome(self, seconds: float | None) -> None:
         with self._lock:
             self._watchers += 1
-        self._done.wait(seconds)
+        self.done.wait(seconds)
 
     def follow(self, stream: torch.Stream, end: Any) -> None:
         """Raises the operation's error: now if it is known, or else when the stream gets to it."""
@@ -339,7 +362,7 @@ class _Flight:
         if error is None:
             return
         if self._left_on_stream:
-            self._done.wait(_PATIENCE_SECONDS)
+            self.done.wait(_PATIENCE_SECONDS)
             with contextlib.suppress(type(error)):
                 self._stream.query()
         raise error

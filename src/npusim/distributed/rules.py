@@ -251,14 +251,14 @@ def joins_parts(parts: Sequence[Tensor]) -> bool:
     return alike and not on_host.get() and hardware.target().release_at_least("2.13.0")
 
 
-def one_for_each_rank(parts: Sequence[Tensor], other: Tensor, size: int) -> None:
+def one_for_each_rank(parts: Sequence[Tensor], other: Tensor, size: int, call: str) -> None:
     check(
         len(parts) == size,
         "Tensor list input to scatter/gather must match number of collective participants",
     )
     check(
         parts[0].device == other.device,
-        "Corresponding input/output tensors to scatter/gather must all reside on the same device",
+        f"Corresponding input/output tensors to {call} must all reside on the same device",
     )
 
 

@@ -191,7 +191,7 @@ def _get_device_index(device: Any, optional: bool = False, allow_cpu: bool = Fal
             gate.stop(_ARGUMENT, errors.coded(message, Module.PTA, Code.VALUE, ValueError))
         if device.index is not None:
             return device.index
-    if not optional or not (device is None or isinstance(device, torch.device)):
+    if not optional:
         raise ValueError(
             f"Expected a torch.device with a specified index or an integer, but got:{device}"
         )

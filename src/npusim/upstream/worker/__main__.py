@@ -8,6 +8,7 @@ import contextlib
 import faulthandler
 import gc
 import importlib
+import math
 import os
 import re
 import signal
@@ -19,6 +20,7 @@ from typing import NoReturn
 
 import pytest
 
+from npusim import config
 from npusim.upstream.job import Job
 from npusim.upstream.worker import ranks
 
@@ -58,6 +60,14 @@ def _warm_up(job: Job) -> None:
             gc.freeze()  # Or each worker's collector would copy all the pages.
 
 
+def _describe_job(folder: str) -> None:
+    """Source: Ascend/pytorch:test/run_test.py, which sets these for the distributed tests."""
+    size = 2 ** int(math.log2(config.current().devices))
+    os.environ.update(BACKEND="hccl", TEMP_DIR=folder, INIT_METHOD="env://", WORLD_SIZE=str(size))
+    for name in ("barrier", "test_dir"):
+        Path(folder, name).mkdir(exist_ok=True)
+
+
 def _work(job: Job, folder: str, runner: Connection) -> NoReturn:
     from npusim.upstream.worker.session import Session
 
@@ -73,7 +83,10 @@ def _work(job: Job, folder: str, runner: Connection) -> NoReturn:
     # Many tests draw their inputs from NumPy without a seed, and a rerun must see the same ones.
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(0)
-    if job.as_huawei and _SPAWNS.search(Path(sys.argv[0]).read_bytes()):
+    source = Path(sys.argv[0]).read_bytes() if job.as_huawei else b""
+    if b'= os.environ["BACKEND"]' in source:
+        _describe_job(folder)
+    if _SPAWNS.search(source):
         ranks.start_warm()
     with contextlib.suppress(EOFError):
         pytest.main(_pytest_arguments(job), plugins=[Session(job, runner)])

@@ -1,4 +1,6 @@
-from torch.distributed.run import main, parse_args
+from npusim.api.launcher import main, parse_args
+
+_main = main
 
 if __name__ == "__main__":
     main()
