@@ -120,3 +120,7 @@ def test_fused_sgd_needs_no_momentum():
     weight.grad = torch.ones(2).npu()
     torch.optim.SGD([weight], lr=0.5, fused=True).step()
     assert weight.tolist() == [0.5, 0.5]
+
+
+def test_an_operator_keeps_the_module_that_torch_finds_it_in():
+    assert torch.ops.npu.npu_rms_norm.default.__module__ == "torch._ops.npu"

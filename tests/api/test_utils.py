@@ -54,3 +54,11 @@ def test_the_launcher_takes_its_own_option():
 def test_a_device_of_an_unknown_type_means_the_current_one():
     with torch.npu.device(1):
         assert torch.npu.Stream(-7.5).device_index == 1
+
+
+def test_the_path_manager_checks_a_path(tmp_path):
+    from torch_npu.utils._path_manager import PathManager
+
+    PathManager.check_directory_path_writeable(tmp_path)
+    with pytest.raises(RuntimeError, match="does not exist"):
+        PathManager.check_directory_path_readable(tmp_path / "absent")

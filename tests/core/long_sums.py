@@ -17,8 +17,8 @@ def _norm_statistics(x):
 
 
 def log_scan(x):
-    """In torch 2.7, its derivative does not exist for float16 on any device."""
-    has_derivative = x.dtype != torch.float16 or torch.__version__ >= "2.8"
+    """Before torch 2.9, its derivative does not exist for float16 on any device."""
+    has_derivative = x.dtype != torch.float16 or torch.__version__ >= "2.9"
     return (x if has_derivative else x.detach()).logcumsumexp(0)
 
 

@@ -23,6 +23,11 @@ def attend(mask, dtype=torch.float32, **options):
     return F.scaled_dot_product_attention(x, x, x, mask, **options)
 
 
+HAS_FUSED_SGD = pytest.mark.skipif(
+    not hardware.target().release.since("26.2"), reason="this release runs the step on the CPU"
+)
+
+
 def sgd_step(momentum):
     weight = torch.nn.Parameter(ones(2))
     weight.grad = ones(2)
@@ -83,7 +88,7 @@ def transposed(rank):
             (),
             ("amax",),
         ),
-        ("momentum must be positive", sgd_step, 0.9, 0),
+        pytest.param("momentum must be positive", sgd_step, 0.9, 0, marks=HAS_FUSED_SGD),
     ],
 )
 def test_an_argument_limit(phrase, call, good, bad):

@@ -192,7 +192,9 @@ def _hide(owner: ModuleType, names: set[str], message: str) -> None:
             _refuse_name(message.format(name), caller)
         return hidden[name]
 
-    owner.__class__ = type(base.__name__, (base,), {"__getattr__": __getattr__})
+    # An operator takes its own `__module__` from this class, and is pickled under that path.
+    members = {"__getattr__": __getattr__, "__module__": base.__module__}
+    owner.__class__ = type(base.__name__, (base,), members)
 
 
 def install(npu: ModuleType, operators: Operators) -> None:

@@ -136,7 +136,7 @@ def empty_strided(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dty
 
 
 class PathManager:
-    """The part of it that makes and removes files."""
+    """The part of it that checks, makes and removes files."""
 
     @staticmethod
     def _check(path: str) -> str:
@@ -147,6 +147,21 @@ class PathManager:
             else:
                 warnings.warn(f"The path is a symbolic link: {path}", stacklevel=3)
         return path
+
+    @classmethod
+    def _check_access(cls, path: str, mode: int) -> None:
+        if not os.path.exists(path):
+            gate.stop(_ARGUMENT, errors.Failure(f"The path does not exist: {path}"))
+        if not os.access(cls._check(path), mode):
+            warnings.warn(f"The path permission check failed: {path}", stacklevel=3)
+
+    @classmethod
+    def check_directory_path_readable(cls, path: str) -> None:
+        cls._check_access(path, os.R_OK)
+
+    @classmethod
+    def check_directory_path_writeable(cls, path: str) -> None:
+        cls._check_access(path, os.W_OK)
 
     @classmethod
     def make_dir_safety(cls, path: str) -> None:
