@@ -5,6 +5,7 @@ asks this package for an *outline*: the shapes of the results, and harmless valu
 """
 
 import functools
+import gc
 import importlib
 import threading
 from collections import Counter
@@ -34,6 +35,7 @@ def _import_dynamo() -> None:
     """Some meta kernels import it, which fails in a kernel, where `__torch_function__` is off."""
     with torch._C._EnableTorchFunction():  # type: ignore[attr-defined]
         importlib.import_module("torch._dynamo")
+    gc.collect()  # The import leaves frames in a cycle, and they lead to the program's tensors.
 
 
 def _outlining(op: Any, args: Any, kwargs: Any) -> Iterator[Any]:

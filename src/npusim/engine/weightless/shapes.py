@@ -134,4 +134,7 @@ def results_of(op: Any, args: Arguments, kwargs: Keywords) -> Any:
         except Exception as error:
             if gate.is_refusal(error) or interrupts.is_interrupt(error, error.__traceback__):
                 raise
+            # The error is in a cycle with its frames. On Python 3.12 these keep the program's
+            # frames and tensors alive, even through the generator that calls this function.
+            error.__traceback__ = None
     return op(*args, **kwargs)
