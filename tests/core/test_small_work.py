@@ -52,6 +52,16 @@ def test_a_number_gives_the_bits_of_the_cpu(operation):
         assert_same_bits(operation(a.npu(), number), operation(a.clone(), number))
 
 
+@pytest.mark.parametrize("value", [1, -0.001, 1e30])
+def test_addcdiv_gives_the_bits_of_the_cpu(value):
+    torch.manual_seed(0)
+    for operands in (torch.randn(3, 1001), any_floats(3, 1001, seed=3)):
+        a, b, c = operands.npu()
+        expected = torch.addcdiv(*operands, value=value)
+        assert_same_bits(torch.addcdiv(a, b, c, value=value), expected)
+        assert_same_bits(a.addcdiv_(b, c, value=value), expected)
+
+
 def test_alpha_is_used():
     x = torch.ones(5).npu()
     assert torch.add(x, x, alpha=3).tolist() == [4] * 5
