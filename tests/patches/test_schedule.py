@@ -34,7 +34,7 @@ def test_each_patch_is_scheduled_once():
     scheduled = " ".join(schedule.PATCHES.values()).split()
     present = [f"{kind}.{path.stem}" for kind in ("mirrored", "own") for path in files(kind)]
     # Importing a module of torch_npu's applies these, as on the hardware.
-    on_request = ("mirrored.transfer", "mirrored.testing")
+    on_request = ("mirrored.transfer", "mirrored.testing", "mirrored.context_parallel")
     assert sorted(scheduled) == [name for name in present if not name.startswith(on_request)]
 
 

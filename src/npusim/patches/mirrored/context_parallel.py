@@ -26,7 +26,9 @@ def _handler(ring: Callable[..., Any], **fixed: Any) -> Callable[..., Any]:
                 "atten_mask yet."
             )
         mesh, places = values["query"].device_mesh, [Shard(_SEQUENCE)]
-        own = tree_map_only(DTensor, lambda x: x.redistribute(mesh, places).to_local(), values)
+        own = tree_map_only(
+            DTensor, lambda x: x.detach().redistribute(mesh, places).to_local(), values
+        )
         results = ring(mesh.get_group(), _SEQUENCE, operator, **fixed, **own)
         return tuple(DTensor.from_local(x, mesh, places, run_check=False) for x in results)
 
