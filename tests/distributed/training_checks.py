@@ -41,16 +41,23 @@ def check_torch_npus_pipeline_takes_a_mode(rank, size):
         def forward(self, x):
             return x if x.sum() > 0 else -x
 
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2)).npu()
-    x, split = torch.randn(3, 4).npu(), {"1": SplitPoint.BEGINNING}
+    class Layers(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = torch.nn.Linear(4, 4), torch.nn.Linear(4, 2)
+
+        def forward(self, x):
+            return self.second(self.first(x))
+
+    model, x, split = Layers().npu(), torch.randn(3, 4).npu(), {"second": SplitPoint.BEGINNING}
     expected = model(x)
-    pipe = pipeline(model, (x,), split_spec=split, mode="fx", atomic_units=["0"])
+    pipe = pipeline(model, (x,), split_spec=split, mode="fx", atomic_units=["first"])
     assert pipe.num_stages == 2
     torch.testing.assert_close(pipe(x)[0], expected)
     with pytest.raises(ValueError, match="only supported when"):
-        pipeline(model, (x,), atomic_units=["0"])
+        pipeline(model, (x,), atomic_units=["first"])
     with pytest.raises(NotImplementedError, match="not simulated"):
-        pipeline(Branching(), (x,), mode="fx", atomic_units=[""])
+        pipeline(Branching(), (x,), mode="fx")
 
 
 def check_context_parallel(rank, size):

@@ -85,7 +85,9 @@ def ran(tmp_path_factory):
         "npu/test/unsupported_test_cases/.pytorch-disabled-tests.json": json.dumps(disabled),
         "npu/test/npu/test_listed.py": one_test("os.abort()"),
         "npu/test/distributed/test_job.py": 'import os\nKIND = os.environ["BACKEND"]\n'
-        + one_test("assert (KIND, os.environ['WORLD_SIZE']) == ('hccl', '2')"),
+        + one_test("assert (KIND, os.environ['WORLD_SIZE']) == ('hccl', '2')").replace(
+            "TestX", "TestJob"
+        ),
         "npu/test/onnx/test_not_scored.py": OPERATORS,
     }.items():
         write(root / name, text)

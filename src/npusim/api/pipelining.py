@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.distributed import pipelining
 
+from npusim.hardware import gate
 from npusim.hardware.errors import not_simulated
 
 
@@ -27,7 +28,7 @@ def pipeline(
         raise ValueError("`atomic_units` is only supported when `mode='fx'`.")
     try:
         return pipelining.pipeline(module, mb_args, mb_kwargs, split_spec, split_policy)
-    except RuntimeError:
-        if mode != "fx":
+    except RuntimeError as error:
+        if mode != "fx" or gate.is_refusal(error):
             raise
         not_simulated("pipeline(mode='fx') of a model that torch.export cannot trace")
