@@ -86,7 +86,7 @@ def ran(tmp_path_factory):
         "npu/test/npu/test_listed.py": one_test("os.abort()"),
         "npu/test/distributed/test_job.py": 'import os\nKIND = os.environ["BACKEND"]\n'
         + one_test("assert (KIND, os.environ['WORLD_SIZE']) == ('hccl', '2')").replace(
-            "TestX", "TestJob"
+            "test_x", "test_job"
         ),
         "npu/test/onnx/test_not_scored.py": OPERATORS,
     }.items():
