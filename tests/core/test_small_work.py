@@ -52,14 +52,25 @@ def test_a_number_gives_the_bits_of_the_cpu(operation):
         assert_same_bits(operation(a.npu(), number), operation(a.clone(), number))
 
 
-@pytest.mark.parametrize("value", [1, -0.001, 1e30])
-def test_addcdiv_gives_the_bits_of_the_cpu(value):
+@pytest.mark.parametrize("value", [1, 1.0, -0.001, 1e30])
+@pytest.mark.parametrize("name", ["addcdiv", "addcmul"])
+def test_three_tensors_give_the_bits_of_the_cpu(name, value):
     torch.manual_seed(0)
-    for operands in (torch.randn(3, 1001), any_floats(3, 1001, seed=3)):
+    for operands in (torch.randn(3, 1023), any_floats(3, 1023, seed=3)):
         a, b, c = operands.npu()
-        expected = torch.addcdiv(*operands, value=value)
-        assert_same_bits(torch.addcdiv(a, b, c, value=value), expected)
-        assert_same_bits(a.addcdiv_(b, c, value=value), expected)
+        expected = getattr(torch, name)(*operands, value=value)
+        assert_same_bits(getattr(a, name)(b, c, value=value), expected)
+        assert_same_bits(getattr(a, f"{name}_")(b, c, value=value), expected)
+
+
+@pytest.mark.parametrize("weight", [0.0, 0.1, -0.3, 0.49999997, 0.49999999, 0.5, 0.9, 2])
+def test_lerp_gives_the_bits_of_the_cpu(weight):
+    torch.manual_seed(0)
+    for operands in (torch.randn(2, 1023), any_floats(2, 1023, seed=4)):
+        a, b = operands.npu()
+        expected = torch.lerp(*operands, weight)
+        assert_same_bits(a.lerp(b, weight), expected)
+        assert_same_bits(a.lerp_(b, weight), expected)
 
 
 def test_alpha_is_used():
@@ -96,3 +107,25 @@ def test_a_copy_gives_the_values_of_the_cpu(data, shape):
         return target.permute([order.index(dim) for dim in range(len(shape))]).copy_(source)
 
     assert copy("npu").tolist() == copy("cpu").tolist()
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.data(), st.lists(st.sampled_from([1, 2, 9]), min_size=1, max_size=4))
+def test_cat_gives_the_values_of_the_cpu(data, shape):
+    dim = data.draw(st.integers(-len(shape), len(shape) - 1))
+    dtypes = st.sampled_from([torch.float32] * 4 + [torch.int32])
+    parts = []
+    for length in data.draw(st.lists(st.sampled_from([0, 1, 3, 8]), min_size=1, max_size=5)):
+        shape[dim] = length
+        values = torch.arange(math.prod(shape)).add(1000 * len(parts)).to(data.draw(dtypes))
+        other = data.draw(st.integers(0, len(shape) - 1))
+        parts.append(values.view(shape).transpose(0, other).contiguous().transpose(0, other))
+    on_device = [torch.empty_like(part, device="npu").copy_(part) for part in parts]
+    found, expected = torch.cat(on_device, dim), torch.cat(parts, dim)
+    assert (found.dtype, found.tolist()) == (expected.dtype, expected.tolist())
+    assert found.is_contiguous()
+
+
+def test_cat_of_sizes_that_differ_is_an_error():
+    with pytest.raises(RuntimeError):
+        torch.cat([torch.ones(2, 16).npu(), torch.ones(3, 8).npu()], 1)

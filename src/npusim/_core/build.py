@@ -80,7 +80,7 @@ def _flags() -> list[str]:
     standard = "c++20" if _torch()[2] >= (2, 11) else "c++17"
     extra = shlex.split(os.environ.get("NPUSIM_CXXFLAGS", ""))
     linking = ["-fPIC", "-fvisibility=hidden", "-fno-plt"]
-    return [f"-std={standard}", "-O2", "-DNDEBUG", *linking, "-w", *extra]
+    return [f"-std={standard}", "-O2", "-fopenmp-simd", "-DNDEBUG", *linking, "-w", *extra]
 
 
 def _units(sources: Path) -> list[list[Path]]:

@@ -14,6 +14,7 @@ struct Span {
   uintptr_t hi;
 
   size_t size() const { return hi - lo; }
+  bool overlaps(Span other) const { return lo < other.hi && other.lo < hi; }
 };
 
 inline Span span_at(const void* data, size_t bytes) {

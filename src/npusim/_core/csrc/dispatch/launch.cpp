@@ -3,7 +3,6 @@
 #include "check/checker.h"
 #include "dispatch/deferred.h"
 #include "dispatch/kernels.h"
-#include "dispatch/small_work.h"
 #include "dispatch/weightless.h"
 #include "memory/loan.h"
 
@@ -31,9 +30,14 @@ void run_at_once(Plan& plan, Stack& stack, Stream& stream, const Verdict& verdic
   const bool checking = settings.checking && !stream.capture;
   Step step = check::next_step(stream, plan.name, checking ? current_site() : 0);
   step.checked = checking;
-  if (plan.arithmetic >= 0 && plan.host_key == c10::DispatchKey::CPU && !verdict.keeps_strides &&
-      compute_small(plan, stack, stream, step)) {
-    return;
+  if (plan.small_loop && plan.host_key == c10::DispatchKey::CPU && !verdict.keeps_strides) {
+    const size_t count = plan.uses.size();
+    if (auto result = plan.small_loop(plan, torch::jit::last(stack, count), stream, step);
+        result.defined()) {
+      torch::jit::drop(stack, count);
+      stack.emplace_back(std::move(result));
+      return;
+    }
   }
   Call call(plan, stack);
   // A Python kernel might keep a tensor, and with it a block, for good.

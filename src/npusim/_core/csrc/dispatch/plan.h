@@ -100,8 +100,9 @@ struct Plan {
   bool outline_reads = false;      // Its outline looks at the values of small operands.
   int row_index = -1;              // The index that selects from the first argument.
   RowChoice row_choice = RowChoice::Rows;
-  int matrix = -1;     // The left operand, if this is a matrix product.
-  int arithmetic = -1; // Which of the loops of small_work.cpp can compute it.
+  int matrix = -1; // The left operand, if this is a matrix product.
+  // See small_work.h. It gives no tensor, and does nothing, if it cannot compute the call.
+  at::Tensor (*small_loop)(const Plan&, c10::ArrayRef<c10::IValue>, Stream&, const Step&) = nullptr;
   std::vector<Widening> widenings;
   std::vector<Rule> rules;
   std::atomic<int64_t> calls{0};

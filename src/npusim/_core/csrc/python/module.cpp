@@ -28,7 +28,8 @@ void install() {
   register_factories();
   register_copies();
   register_fills();
-  register_small_work();
+  register_small_arithmetic();
+  register_small_copies();
   register_composites();
   register_attention();
   register_routes();
