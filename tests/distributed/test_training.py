@@ -1,7 +1,7 @@
 import jobs
 import pytest
 
-MODULES = ("training_checks", "failure_checks")
+MODULES = ("training_checks", "rpc_checks", "failure_checks")
 
 
 @pytest.fixture(scope="module")

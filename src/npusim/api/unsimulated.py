@@ -4,7 +4,6 @@ A program may import one, as on hardware, and fails with an error that says so o
 Source: Ascend/pytorch:test/torch_npu_schema.json, and the modules' own `__all__`.
 """
 
-import importlib
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -12,10 +11,8 @@ from typing import Any, NoReturn
 
 from npusim.hardware.errors import not_simulated
 
-# Modules of which nothing is simulated. A package also has the names of the modules in it.
+# Modules of which nothing is simulated.
 MODULES = {
-    "torch_npu.distributed.rpc": "",
-    "torch_npu.distributed.rpc.options": "NPUTensorPipeRpcBackendOptions",
     "torch_npu.npu._npugraph_conditional_nodes": """ControlFlowOpWarmupDispatchMode
         NPUGraphCaptureControlFlowOpDispatchMode""",
     "torch_npu.utils.profiler": "Profile",
@@ -53,27 +50,17 @@ def placeholders(module: str, names: str) -> dict[str, Any]:
     return {name: _placeholder(module, name) for name in names.split()}
 
 
-def contents(module: str) -> dict[str, Any]:
-    """The names of the `MODULES` that lie directly in a package."""
-    inside = [importlib.import_module(name) for name in _children(module)]
-    return {name: getattr(each, name) for each in inside for name in each.__all__}
-
-
-def _children(module: str) -> list[str]:
-    return [name for name in MODULES if name.rpartition(".")[0] == module]
-
-
 class _Importer:
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name not in MODULES:
             return None
-        return ModuleSpec(name, self, is_package=bool(_children(name)))  # type: ignore[arg-type]
+        return ModuleSpec(name, self)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        names = contents(module.__name__) | placeholders(module.__name__, MODULES[module.__name__])
+        names = placeholders(module.__name__, MODULES[module.__name__])
         vars(module).update(names, __all__=list(names))
 
 

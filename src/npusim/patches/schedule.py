@@ -22,6 +22,7 @@ PATCHES = {
     """,
     "torch.distributed.fsdp.sharded_grad_scaler": "mirrored.sharded_scaler",
     "torch.distributed.pipelining.stage": "own.pipelining",
+    "torch.distributed.rpc": "mirrored.rpc",
     "torch.distributed.tensor": "mirrored.sharding mirrored.sharding_by_name",
     "torch.fx.experimental.proxy_tensor": "own.pattern_tracing",
     "torch.nn.attention.flex_attention": "mirrored.flex_attention",
