@@ -1,5 +1,7 @@
 """How jobs start and end."""
 
+import pickle
+import re
 import signal
 import textwrap
 
@@ -121,3 +123,48 @@ def test_the_flight_recorder_keeps_the_latest_calls(tmp_path):
     """
     endings = jobs.ranks(2, script(tmp_path, size, JOIN, body))
     assert [status for status, _ in endings] == [0, 0], endings
+
+
+def test_the_flight_recorder_writes_a_file_on_request_and_after_a_failure(tmp_path):
+    stem = str(tmp_path / "trace")
+    variables = f"""
+    os.environ.update(
+        TORCH_HCCL_TRACE_BUFFER_SIZE="9",
+        TORCH_HCCL_ENABLE_MONITORING="1",
+        TORCH_HCCL_DUMP_ON_TIMEOUT="1",
+        TORCH_HCCL_DEBUG_INFO_TEMP_FILE={stem!r},
+        TORCH_HCCL_DEBUG_INFO_PIPE_FILE={stem!r},
+    )
+    """
+    body = f"""
+    import pathlib
+    if rank == 1:
+        pathlib.Path({stem!r} + "1.pipe").write_text("1")
+        file = pathlib.Path({stem!r} + "1")
+        while not (file.exists() and file.stat().st_size):
+            time.sleep(0.01)
+    else:
+        dist.all_reduce(x)
+        x.tolist()
+    """
+    endings = jobs.ranks(2, script(tmp_path, variables, JOIN, body))
+    assert [status for status, _ in endings] == [1, 0], endings
+    records = [pickle.loads((tmp_path / f"trace{rank}").read_bytes()) for rank in (0, 1)]
+    states = [[entry["state"] for entry in record["entries"]] for record in records]
+    assert states == [["completed", "scheduled"], ["completed"]]
+
+
+def test_the_log_shows_how_each_communicator_is_made(tmp_path):
+    variables = "os.environ.update(ROOTINFO_SUBCOMM_ENABLE='1')\n"
+    body = """
+    dist.all_reduce(x, group=dist.new_group([0, 1]))
+    if rank == 0:
+        torch._logging.set_logs(distributed=20)
+    dist.all_reduce(x, group=dist.new_group([0, 1]))
+    os.environ["ROOTINFO_SUBCOMM_ENABLE"] = "0"
+    dist.all_reduce(x, group=dist.new_group([0, 1]))
+    """
+    endings = jobs.ranks(2, script(tmp_path, variables, JOIN, body))
+    assert [status for status, _ in endings] == [0, 0], endings
+    made = [re.findall(r"Create (.*) by", output) for _, output in endings]
+    assert made == [["sub hccl comm", "hccl comm"], []]

@@ -1,6 +1,7 @@
 """A group's streams, name and lifetime: all of ProcessGroupHCCL but the collectives."""
 
 import itertools
+import os
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -12,8 +13,8 @@ import torch.distributed as dist
 
 from npusim import events
 from npusim._core import core
-from npusim.api.npu import devices, streams
-from npusim.distributed import agreement, flight_recorder, rules, stalls, transport
+from npusim.api.npu import devices, logs, streams
+from npusim.distributed import agreement, flight_dumps, flight_recorder, rules, stalls, transport
 from npusim.distributed.operation import Operation, Step, Work, perform
 from npusim.distributed.transport import COLLECTIVES, ChannelKey
 from npusim.hardware.errors import Code
@@ -21,6 +22,8 @@ from npusim.hardware.errors import Code
 _T = TypeVar("_T")
 _MAX_NAME_LENGTH = 127
 _named: "weakref.WeakValueDictionary[str, Communicator]" = weakref.WeakValueDictionary()
+_whole_jobs: "weakref.WeakSet[Communicator]" = weakref.WeakSet()
+"""The default groups that have made their communicator."""
 _anonymous = itertools.count()
 
 
@@ -54,6 +57,8 @@ class Communicator:
         self._name_is_fixed = self._chosen_name is not None
         self._default_name = f"group_name_{options.group_id or f'direct_{next(_anonymous)}'}"
         self._log = flight_recorder.Log.if_wanted(self._default_name, self.link)
+        if self._log:
+            flight_dumps.watch(self.link)
         self._open_groups = 0
         self._grouped: list[stalls.Latch] = []
         self.on_close: Callable[[], None] = lambda: None
@@ -66,6 +71,20 @@ class Communicator:
             rules.config_types(self.options.hccl_config)
             self._used.add(peer)
             events.publish(FirstUse(self.options, peer))
+            self._log_creation(peer)
+
+    def _log_creation(self, peer: int | None) -> None:
+        """Source: `createHCCLCommOrigin` in torch_npu/csrc/distributed/ProcessGroupHCCL.cpp."""
+        is_part = bool(self.options.global_ranks_in_group)
+        if is_part and _whole_jobs and os.environ.get("ROOTINFO_SUBCOMM_ENABLE") == "1":
+            what = "sub hccl comm by hcclCreateSubCommConfig"
+        else:
+            what = "hccl comm by hcclCommInitRootInfoConfig"
+        if not is_part and peer is None:
+            _whole_jobs.add(self)
+        logs.info(
+            "torch.distributed", f"Create {what} success, group id is {self.options.group_id}"
+        )
 
     def stream(self, device: int, key: ChannelKey = COLLECTIVES) -> torch.Stream:
         if (device, key) not in self._streams:

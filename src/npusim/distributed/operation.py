@@ -166,6 +166,7 @@ def perform(
     except (FindingError, FindingWarning):
         raise
     except Exception as cause:
+        link.on_failed_call()
         link.fail(f"a call did not complete: {cause}\n  {agreement.access(statement)}")
         if deadlock := wait.deadlock():
             raise agreement.fatal(deadlock) from None

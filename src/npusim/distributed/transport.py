@@ -123,6 +123,7 @@ class Link(abc.ABC):
         """Whether `members` are ranks of the default group. A hand-made group may join two jobs."""
         self.failure: str | None = None
         """Why the connections can no longer be used."""
+        self.on_failed_call: Callable[[], None] = lambda: None
 
     @abc.abstractmethod
     def move(
@@ -155,7 +156,9 @@ class Transport(Link):
 
     def channel(self, key: ChannelKey) -> Channel:
         with self._lock:
-            return self._channels.get(key) or self._channels.setdefault(key, Channel(key))
+            if key not in self._channels:
+                self._channels[key] = Channel(key)
+            return self._channels[key]
 
     def partners(self, key: ChannelKey) -> list[int]:
         return self.peers if key in _TAGS else [key[1]]

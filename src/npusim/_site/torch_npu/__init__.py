@@ -19,6 +19,7 @@ with _standin.collector_paused():
     from npusim.api import release as _release
     from npusim.api import unsimulated as _unsimulated
     from npusim.api.npu import environment as _environment
+    from npusim.api.npu import logs as _logs
     from npusim.api.npu.formats import Format, get_npu_format
     from npusim.api.npu.memory import erase_stream
     from npusim.api.parallel_store import ParallelStore
@@ -32,6 +33,7 @@ with _standin.collector_paused():
 __version__ = _standin.torch_npu_version()
 _OPERATORS = _release.Operators(_ops.exported_namespaces(), _ops.schemas.SCHEMAS)
 _release.install(npu, _OPERATORS)
+_logs.install()
 globals().update(_ops.dtypes.CODES)
 globals().update(_unsimulated.placeholders(__name__, "HiFloat8Tensor matmul_checksum"))
 

@@ -34,6 +34,8 @@ def __getattr__(name: str) -> object:
         return _importlib.import_module("npusim.api.npu.addresses").npurt()
     if name == "_npu_fused_infer_attention_score_out_graph":
         return _importlib.import_module("npusim.api.npu.graph_update").update_attention
+    if name == "_logging":
+        return _importlib.import_module("npusim.api.npu.logs")
     if name == "_mstx":
         return _importlib.import_module("npusim.api.profiler.marks").Bindings
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
