@@ -128,6 +128,15 @@ def test_formats_that_are_not_granted():
     assert torch_npu.get_npu_format(torch_npu.npu_format_cast(torch.ones([2] * 4).npu(), 3)) == 0
 
 
+@pytest.mark.filterwarnings("ignore:Cannot create tensor")
+def test_the_format_of_a_reshaped_tensor_follows_its_storage(internal_formats):
+    matrix, row = torch.randn(3, 20).half().npu(), torch.ones(60).half().npu()
+    tiled = torch_npu.npu_format_cast(matrix.view(-1), 29)
+    assert (torch_npu.get_npu_format(tiled), torch_npu.get_storage_size(tiled)) == (29, 16 * 32)
+    assert torch.equal(tiled.cpu(), matrix.cpu().view(-1))
+    assert torch_npu.get_npu_format(torch_npu.npu_format_cast(row.view(3, 20), 29)) == 2
+
+
 def test_tensors_without_bytes_have_a_format():
     with FakeTensorMode():
         fake = torch.empty(2, 3, device="npu")

@@ -169,3 +169,15 @@ def check_a_mismatch_in_a_graph(rank, size):
 def check_two_ranks_on_one_device(rank, size):
     with finding("collective-mismatch", "Ranks 0 and 1 use the same device, npu:0", "set_device"):
         dist.all_reduce(torch.ones(1, device="npu:0"), group=dist.new_group())
+
+
+def check_groups_that_share_a_buffer_run_in_order(rank, size):
+    from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+
+    options = ProcessGroupHCCL.Options()
+    options.hccl_config = {"hccl_buffer_name": "shared"}
+    first, second = (dist.new_group(pg_options=options) for _ in range(2))
+    x = torch.ones(3, device="npu")
+    dist.all_reduce(x, group=first, async_op=True)
+    dist.all_reduce(x, group=second, async_op=True).wait()
+    assert x.tolist() == [size * size] * 3

@@ -129,6 +129,21 @@ def check_dtensor_random_numbers(rank, size):
     assert torch.equal(whole[0], whole[1])
 
 
+def check_repeat_interleave_on_shards_of_unequal_size(rank, size):
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    mesh = init_device_mesh("npu", (size,))
+    for shape, sharded in (((4, 5), 1), ((5, 4), 0), ((5, 4), 1)):
+        x = torch.randn(shape).npu().requires_grad_()
+        spread = distribute_tensor(x.detach(), mesh, [Shard(sharded)]).requires_grad_()
+        expected, found = x.repeat_interleave(3, -1), torch.repeat_interleave(spread, 3, -1)
+        assert torch.equal(found.full_tensor(), expected)
+        assert found.placements[0].is_replicate() == (shape == (4, 5))
+        expected.backward(expected.detach())
+        found.backward(distribute_tensor(expected.detach(), mesh, [Shard(1)]))
+        torch.testing.assert_close(spread.grad.full_tensor(), x.grad)
+
+
 def check_fused_operators_on_dtensors(rank, size):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor

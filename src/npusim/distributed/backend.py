@@ -55,7 +55,7 @@ def _issue(group: Group, name: str, *args: Any, **kwargs: Any) -> dist.Work:
 
 
 class Options(Backend.Options):
-    """Of these, the timeout, and `hccl_config`'s name and buffer size have an effect here."""
+    """Of these, the timeout, and the name and the buffer in `hccl_config` have an effect here."""
 
     def __init__(self) -> None:
         super().__init__("hccl")

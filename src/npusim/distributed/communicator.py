@@ -1,5 +1,6 @@
 """A group's streams, name and lifetime: all of ProcessGroupHCCL but the collectives."""
 
+import functools
 import itertools
 import os
 import weakref
@@ -38,6 +39,15 @@ class FirstUse(NamedTuple):
 def named(name: str) -> "Communicator | None":
     """The communicator for which `get_hccl_comm_name` has returned `name`."""
     return _named.get(name)
+
+
+@functools.cache
+def _stream_of_buffer(device: int, name: str) -> torch.Stream:
+    """Groups that share a buffer share a stream, so their collectives run one after another.
+
+    Source: `getHcclNPUStream` in torch_npu/csrc/distributed/ProcessGroupHCCL.cpp.
+    """
+    return streams.private_stream(device)
 
 
 class Communicator:
@@ -88,7 +98,10 @@ class Communicator:
 
     def stream(self, device: int, key: ChannelKey = COLLECTIVES) -> torch.Stream:
         if (device, key) not in self._streams:
-            self._streams[device, key] = streams.private_stream(device)
+            buffer = self.options.hccl_config.get("hccl_buffer_name")
+            shares = key == COLLECTIVES and isinstance(buffer, str)
+            new = _stream_of_buffer(device, buffer) if shares else streams.private_stream(device)
+            self._streams[device, key] = new
         return self._streams[device, key]
 
     def issue(

@@ -121,7 +121,10 @@ _CONNECTION = declare(
     Rule(
         "hccl-connection-lost",
         what="A call fails when another rank has gone, or does not answer within the timeout.",
-        sources=(_SOURCE,),
+        sources=(
+            _SOURCE,
+            "Ascend/pytorch:docs/zh/user_guide/troubleshooting/troubleshooting_cases/HCCL_timeout.md",
+        ),
         remedy="Look for an earlier error on the other ranks, or give the group a longer timeout.",
         witness=Witness.varying(
             "if dist.get_rank() in $:\n    dist.all_reduce(torch.ones(2).npu(), group=group)\n"
@@ -191,7 +194,8 @@ def refuse_any_source() -> NoReturn:
 
 
 def connection_lost(detail: str) -> NoReturn:
-    failure = coded(f"HCCL error: {detail}", Module.DIST, Code.HCCL, dist.DistBackendError)
+    message = f"HCCL error: {detail}\nEI0002: The wait execution of the Notify register times out."
+    failure = coded(message, Module.DIST, Code.HCCL, dist.DistBackendError)
     gate.stop(_CONNECTION, failure)
 
 

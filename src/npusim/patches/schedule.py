@@ -12,7 +12,8 @@ PATCHES = {
         own.printing mirrored.tensors own.tensor_npu mirrored.modules mirrored.dlpack
         own.dlpack_device mirrored.multiprocessing mirrored.serialization mirrored.distributed
         mirrored.data_parallel mirrored.graph_steps own.backward_thread own.moved_classes
-        mirrored.casts mirrored.defaults mirrored.dropout_mask own.cuda_only
+        mirrored.casts mirrored.defaults mirrored.dropout_mask mirrored.sharded_repeats
+        own.cuda_only
     """,
     "torch._dynamo": "mirrored.dynamo own.dynamo own.constant_floats mirrored.has_triton",
     "torch._functorch.aot_autograd": "mirrored.recomputed_random own.traced_strides",

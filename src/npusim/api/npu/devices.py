@@ -294,6 +294,13 @@ def get_device_name(device_name: Device = None) -> str:
     return hardware.current().name
 
 
+def utilization(device: Any = None) -> int:
+    """The simulated device is always idle, as `npu-smi` shows it, since the host does its work."""
+    existing_index(device)
+    _lazy_init()
+    return 0
+
+
 def get_device_properties(device_name: Device = None) -> _NPUDeviceProperties:
     index = existing_index(device_name)
     _lazy_init()

@@ -19,6 +19,7 @@ from npusim.hardware import errors, gate
 from npusim.hardware.errors import Code, Failure, Module
 from npusim.hardware.registry import declare
 from npusim.hardware.rule import Rule, Witness
+from npusim.hardware.targets import Targets
 
 _ARGUMENT = declare(
     Rule(
@@ -39,6 +40,21 @@ _ARGUMENT = declare(
             'torch_npu.get_npu_format(torch.ones(2, device="$"))', "cpu", "npu"
         ),
         final=True,
+    )
+)
+_STRIDED = declare(
+    Rule(
+        "format-cast-strided",
+        what="`npu_format_cast` cannot take a tensor in a private format that is not contiguous.",
+        sources=("Ascend/pytorch:torch_npu/csrc/aten/common/FormatCastKernelNpu.cpp",),
+        remedy="Cast the tensor first, and then transpose or slice it.",
+        witness=Witness.varying(
+            "torch_npu.npu_format_cast(x$, 2)",
+            ".t()",
+            "",
+            setup="x = torch_npu.npu_format_cast(torch.ones(16, 32).half().npu(), 29)",
+        ),
+        targets=Targets(families=("950",)),
     )
 )
 
@@ -157,9 +173,13 @@ def get_storage_size(tensor: torch.Tensor) -> int:
 
 
 def _allocate(
-    sizes: Sequence[int], format: Format, like: torch.Tensor, strides: Sequence[int] = ()
+    sizes: Sequence[int],
+    format: Format,
+    like: torch.Tensor,
+    strides: Sequence[int] = (),
+    storage_sizes: Sequence[int] = (),
 ) -> torch.Tensor:
-    elements = _storage_elements(sizes, format, like.element_size())
+    elements = _storage_elements(storage_sizes or sizes, format, like.element_size())
     storage = like.new_empty(elements).untyped_storage()
     tensor = like.new_empty(0).set_(storage, 0, sizes, strides)
     if core.has_bytes(tensor):
@@ -189,11 +209,24 @@ def _casts_through_aclnn(format: Format) -> bool:
     return hardware.target().has("aclnn-format-cast") and format.name.startswith("FRACTAL_NZ")
 
 
+def _storage_sizes(tensor: torch.Tensor) -> torch.Size:
+    """The legacy cast looks at the shape that a view's storage was made with."""
+    base = tensor._base
+    if base is not None and base.numel() == tensor.numel() and _has_legacy_cast():
+        return base.shape
+    return tensor.shape
+
+
+def _has_legacy_cast() -> bool:
+    return hardware.target().has("legacy-kernels")
+
+
 class _Cast(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, format: Format) -> torch.Tensor:
         dense = torch.ops.aten.is_non_overlapping_and_dense(tensor)
-        result = _allocate(tensor.shape, format, tensor, tensor.stride() if dense else ())
+        strides = tensor.stride() if dense else ()
+        result = _allocate(tensor.shape, format, tensor, strides, _storage_sizes(tensor))
         core.launch(
             "npu::npu_format_cast", torch.Tensor.copy_, [result, tensor], ["overwritten", "moved"]
         )
@@ -214,8 +247,15 @@ def npu_format_cast(tensor: torch.Tensor, acl_format: int | torch.Tensor) -> tor
     if wanted in BASE_FORMATS and current in BASE_FORMATS:
         core.set_format(tensor.untyped_storage(), wanted)
         return tensor
+    if current not in BASE_FORMATS and not tensor.is_contiguous() and not _has_legacy_cast():
+        message = (
+            "npu_format_cast aclnn interface does not support non-contiguous tensor with internal "
+            f"format {current}."
+        )
+        gate.refuse(_STRIDED, errors.coded(message, Module.OPS, Code.NOT_SUPPORT))
     allowed = state.internal_format() or _casts_through_aclnn(wanted)
-    result: torch.Tensor = _Cast.apply(tensor, _granted(wanted, tensor.dim(), allowed))
+    granted = _granted(wanted, len(_storage_sizes(tensor)), allowed)
+    result: torch.Tensor = _Cast.apply(tensor, granted)
     return result
 
 

@@ -5,7 +5,9 @@
 #include <ATen/ops/matmul_native.h>
 #include <ATen/ops/one_hot_native.h>
 #include <ATen/ops/ones_like.h>
+#include <ATen/ops/repeat_interleave_native.h>
 
+#include "base/python.h"
 #include "dispatch/kernels.h"
 #include "streams/generator.h"
 
@@ -72,6 +74,19 @@ at::Tensor matmul(const at::Tensor& self, const at::Tensor& other) {
   return self.dtype() == other.dtype() ? result : result.to(self.scalar_type());
 }
 
+// patches/mirrored/sharded_repeats.py computes it for a DTensor.
+at::Tensor repeat_interleave(
+    const at::Tensor& self,
+    c10::SymInt repeats,
+    std::optional<int64_t> dim,
+    std::optional<c10::SymInt> output_size) {
+  const at::Tensor result = self.key_set().has(c10::DispatchKey::Python)
+                                ? ask_for_tensor("repeat_subclass", {self, repeats, dim})
+                                : at::Tensor();
+  return result.defined() ? result
+                          : at::native::repeat_interleave_symint(self, repeats, dim, output_size);
+}
+
 } // namespace
 
 void register_composites() {
@@ -84,6 +99,10 @@ void register_composites() {
   // Their rules (hardware/rules/native.py) put a guard in front, which calls these.
   install_kernel("aten::matmul", kOwnKernelKey, torch::CppFunction(TORCH_FN(matmul)));
   install_kernel("aten::one_hot", kOwnKernelKey, torch::CppFunction(TORCH_FN(one_hot)));
+  install_kernel(
+      "aten::repeat_interleave.self_int",
+      kOwnKernelKey,
+      torch::CppFunction(TORCH_FN(repeat_interleave)));
 }
 
 } // namespace npusim

@@ -20,6 +20,7 @@ from npusim.api.npu.devices import (
     init,
     is_available,
     is_initialized,
+    utilization,
 )
 from npusim.api.npu.devices import exchange_device as _exchange_device
 from npusim.api.npu.devices import exchange_device as _maybe_exchange_device
@@ -57,7 +58,7 @@ from torch_npu.npu.random import *
 from torch_npu.npu.streams import *
 from torch_npu.npu.utils import *
 
-globals().update(_unsimulated.placeholders("torch.npu", "stop_device utilization"))
+globals().update(_unsimulated.placeholders("torch.npu", "stop_device"))
 globals().update(_legacy_types.TYPES)
 
 
