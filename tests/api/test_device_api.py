@@ -280,3 +280,9 @@ def test_after_a_restart_a_tensor_must_be_restored():
         print((restored.copy_(torch.zeros(2)) + torch.ones(2).npu()).tolist())
     """
     assert output(python(code)) == "[1.0, 1.0]"
+
+
+def test_the_device_is_always_idle():
+    assert torch.npu.utilization() == torch.npu.utilization("npu:1") == 0
+    with pytest.raises(AssertionError, match="Invalid device"):
+        torch.npu.utilization(99)

@@ -79,3 +79,9 @@ def test_a_name_that_torch_npu_lacks_is_missing_here_too():
         importlib.import_module("torch_npu.contrib.module.linear_quantized")
     with pytest.raises(ImportError):
         from torch_npu.contrib.module import LinearQuantized  # noqa: F401
+
+
+def test_a_star_import_gives_the_operators():
+    names = {}
+    exec("from torch_npu import *", names)
+    assert names["npu_rms_norm"] is torch.ops.npu.npu_rms_norm and "erase_stream" in names

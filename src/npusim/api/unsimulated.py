@@ -35,13 +35,16 @@ class _Class(type):
 
 
 def _placeholder(owner: str, name: str) -> Any:
+    doc = f"npusim does not simulate {owner}.{name}."
     if name.lstrip("_")[0].isupper():
-        return _Class(name, (), {"_full_name": f"{owner}.{name}", "__module__": owner})
+        members = {"_full_name": f"{owner}.{name}", "__module__": owner, "__doc__": doc}
+        return _Class(name, (), members)
 
     def function(*args: object, **kwargs: object) -> NoReturn:
         not_simulated(f"{owner}.{name}")
 
     function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
     return function
 
 

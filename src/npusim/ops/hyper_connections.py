@@ -84,7 +84,7 @@ class _PreGradients(Arguments):
 
 
 @op(no_effect={"inner_precise": "npusim multiplies in float32"}, rule_of="npu_mhc_pre")
-def npu_mhc_pre_backward(a: _PreGradients) -> tuple[OptionalTensor, ...]:
+def npu_mhc_pre_backward(a: _PreGradients) -> tuple[Tensor, ...]:
     x, d_in, (n, width) = a.x.float(), a.grad_h_in.float()[..., None, :], a.x.shape[-2:]
     gate, inv_rms = a.h_pre - a.hc_eps, a.inv_rms[..., None]
     parts = [(d_in * x).sum(-1) * gate * (1 - gate), a.grad_h_post * a.h_post * (1 - a.h_post / 2)]
@@ -104,7 +104,7 @@ def npu_mhc_pre_backward(a: _PreGradients) -> tuple[OptionalTensor, ...]:
         d_mix.flatten(0, -2).T @ (x * gamma).reshape(-1, n * width),
         d_alpha.reshape(a.alpha.shape),
         dz.flatten(0, -2).sum(0),
-        None if a.gamma is None else (d_scaled * x).flatten(0, -3).sum(0),
+        (d_scaled * x).flatten(0, -3).sum(0),
     )
 
 
@@ -126,7 +126,8 @@ def _(
     grads = torch.ops.npu.npu_mhc_pre_backward(
         x, phi, alpha, grad0, grad1, grad2, result3, result4, result5, result1, gamma, hc_eps
     )
-    return dict(zip(("x", "phi", "alpha", "bias", "gamma"), grads, strict=True))
+    names = ("x", "phi", "alpha", "bias", *(() if gamma is None else ("gamma",)))
+    return dict(zip(names, grads, strict=False))
 
 
 @op(witness=refused("ones(f32, 2, $, $)", 3, 4, chip="950"))

@@ -61,6 +61,19 @@ def _swiglu_quant(a: Any) -> tuple[Tensor, ...]:
     return y, *(a.x.new_empty(shape, dtype=torch.float32) for shape in (a.x.shape[:1], ()))
 
 
+def _swiglu_quant_in_blocks(a: Any) -> tuple[Tensor, ...] | None:
+    """With MX scales, op-plugin takes the width from the scales, whatever the weight's shape."""
+    if a.dequant_mode != 2 or a.weight_scale[0].dim() != 4:
+        return None
+    rows, width = a.x.shape[0], a.weight_scale[0].shape[2] // 2
+    kind = dtypes.kind(a.quant_dtype)
+    packed = kind in dtypes.FLOAT4
+    halved = packed and not (kind == dtypes.E2M1 and hasattr(torch, "float4_e2m1fn_x2"))
+    dtype = torch.uint8 if packed else dtypes.carrier(kind)
+    y = a.x.new_empty(rows, width // 2 if halved else width, dtype=dtype)
+    return y, y.new_empty(rows, -(-width // 64), 2, dtype=torch.uint8)
+
+
 def _combine_and_normalize(a: Any) -> tuple[Tensor, ...]:
     y = a.expand_x.new_empty(a.expert_ids.shape[0], 1, a.expand_x.shape[1])
     return y, y.new_empty(y.shape[0], 1, 1, dtype=torch.float32), torch.empty_like(y)
@@ -92,6 +105,7 @@ _UNCHECKED: dict[str, Callable[[Any], Any]] = {
     "npu_grouped_matmul": _grouped_matmul,
     "npu_grouped_matmul.List": _grouped_matmul,
     "npu_grouped_matmul_swiglu_quant": _swiglu_quant,
+    "npu_grouped_matmul_swiglu_quant_v2": _swiglu_quant_in_blocks,
     "npu_grouped_matmul_finalize_routing": lambda a: a.x.new_empty(
         a.output_bs or a.x.shape[0], _columns(a.w), dtype=torch.float32
     ),
@@ -104,6 +118,13 @@ _UNCHECKED: dict[str, Callable[[Any], Any]] = {
         a.rois.shape[0] * a.rois.shape[2], a.output_dim, a.group_size, a.group_size
     ),
 }
+
+
+def wants_only_shapes(tensor: Tensor) -> bool:
+    """For a composite operator: whether the call is fake, and no graph is made that will run."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return isinstance(tensor, FakeTensor) and get_proxy_mode() is None
 
 
 def unchecked(name: str, rule: str, fake: Callable[..., Any]) -> Callable[..., Any]:

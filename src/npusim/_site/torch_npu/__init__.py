@@ -46,6 +46,8 @@ _SUBMODULES = {
 def __getattr__(name: str) -> Any:
     if name in _OPERATORS:  # Looking all of them up would slow every import of torch.
         return _OPERATORS.look_up(name, globals(), _sys._getframe(1))
+    if name == "__all__":
+        return [each for each in __dir__() if not each.startswith("_")]
     if name == "_ShardedGradScaler":
         return importlib.import_module(f"{__name__}.npu.amp.sharded_grad_scaler")._ShardedGradScaler
     if name in _SUBMODULES and importlib.util.find_spec(f"{__name__}.{name}"):

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from npusim.hardware.errors import not_simulated
+from npusim.ops import tracing
 from npusim.ops.arguments import Arguments, OptionalTensor
 from npusim.ops.limits import FLOATS, limit, precondition, require, require_dtype
 from npusim.ops.registry import backward, op
@@ -48,9 +49,10 @@ def npu_multi_head_attention(a: _Layer) -> tuple[Tensor, ...]:
     """The inputs are [batch * length, heads * width]. Only the first result has a gradient."""
     sizes = a.attn_head_num, a.attn_dim_per_head, a.src_len, a.tgt_len
     require(min(sizes) > 0, "MultiHeadAttention", "the sizes and lengths must be positive")
-    limit(
-        all(size % 16 == 0 for size in sizes), "MultiHeadAttention", "sizes must be multiples of 16"
-    )
+    # op-plugin's fake kernel looks at neither the sizes nor the mask.
+    unchecked = tracing.wants_only_shapes(a.query)
+    aligned = all(size % 16 == 0 for size in sizes)
+    limit(aligned or unchecked, "MultiHeadAttention", "sizes must be multiples of 16")
 
     def heads(x: Tensor, length: int) -> Tensor:
         return x.view(-1, length, *sizes[:2]).transpose(1, 2).contiguous()
@@ -58,7 +60,7 @@ def npu_multi_head_attention(a: _Layer) -> tuple[Tensor, ...]:
     q = heads(linear(a.query, a.query_weight, a.query_bias) * sizes[1] ** -0.5, a.tgt_len)
     k = heads(linear(a.key, a.key_weight, a.key_bias), a.src_len)
     v = heads(linear(a.value, a.value_weight, a.value_bias), a.src_len)
-    scores = q @ k.mT + a.attn_mask
+    scores = q @ k.mT + (0 if unchecked else a.attn_mask)
     scores = scores.softmax(-1, dtype=torch.float32 if a.softmax_use_float else None)
     if a.dropout_mask is None:
         kept, mask = torch.ops.npu._npu_dropout(scores.to(q.dtype), a.dropout_prob)
