@@ -85,3 +85,4 @@ def test_a_star_import_gives_the_operators():
     names = {}
     exec("from torch_npu import *", names)
     assert names["npu_rms_norm"] is torch.ops.npu.npu_rms_norm and "erase_stream" in names
+    assert "Tensor gamma" in names["npu_rms_norm"].__doc__

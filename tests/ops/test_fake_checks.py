@@ -41,3 +41,20 @@ def test_a_scatter_into_a_view_is_traced_as_its_pure_form():
     assert "npu_scatter_nd_update.default" in codes[0]
     assert cache.sum() == cache[1, 2].sum() == 4
     assert torch.equal(result, cache + 1)
+
+
+def test_with_mx_scales_the_traced_width_comes_from_the_scales():
+    x, weight = (torch.zeros(shape).to(torch.float8_e4m3fn) for shape in ((8, 128), (2, 64, 64)))
+    scales = [torch.zeros(2, 2, 512, 2, dtype=torch.uint8)], torch.zeros(8, 2, 2, dtype=torch.uint8)
+    options = {"dequant_mode": 2, "quant_mode": 2, "quant_dtype": 24}
+    ends = torch.zeros(2, dtype=torch.int64)
+    found = traced("npu_grouped_matmul_swiglu_quant_v2", x, [weight], *scales, ends, **options)
+    assert [y.shape for y in found] == [(8, 256), (8, 4, 2)]
+
+
+def test_an_attention_layer_of_any_size_has_shapes():
+    x, weight, mask = rand(8, 16), rand(16, 16), rand(5)
+    arguments = x, x, x, weight, weight, weight, mask, weight, *[None] * 5, 2, 8, 4, 4, 0.0, True
+    assert traced("npu_multi_head_attention", *arguments)[0].shape == x.shape
+    with pytest.raises(RuntimeError, match="multiples of 16"):
+        call("npu_multi_head_attention", *arguments)

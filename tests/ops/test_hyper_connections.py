@@ -22,6 +22,16 @@ def test_pre():
     check("npu_mhc_pre", formula, x, *parameters, **options, **QUICK)
 
 
+def test_the_backward_operator_gives_zeros_for_an_absent_gamma():
+    x, phi, alpha = rand(3, 4, 16, dtype=torch.float16).npu(), rand(24, 64).npu(), rand(3).npu()
+    h_in, post, res, *saved = torch.ops.npu.npu_mhc_pre(x, phi, alpha, phi[:, 0], out_flag=1)
+    arguments = x, phi, alpha, h_in, post, res, *saved, post
+    with_ones = torch.ops.npu.npu_mhc_pre_backward(*arguments, torch.ones(4, 16).npu())
+    *others, of_gamma = torch.ops.npu.npu_mhc_pre_backward(*arguments)
+    torch.testing.assert_close(others, with_ones[:-1])
+    assert of_gamma.tolist() == [[0] * 16] * 4
+
+
 @pytest.mark.parametrize("for_training", [0, 1])
 def test_sinkhorn(for_training):
     def formula(x, num_iters, out_flag):

@@ -153,6 +153,8 @@ class Operators:
         if name in self._added:
             return module.setdefault(name, unsimulated.placeholders("torch_npu", name)[name])
         packet = getattr(self._namespaces[name], name)
+        if packet.__doc__ is None:
+            packet.__doc__ = "\n".join(map(str, packet._schemas.values()))
         if name not in self.lacking and name not in self._changed:
             return module.setdefault(name, packet)
         if _package(caller) in _OURS:

@@ -104,7 +104,7 @@ def npu_mhc_pre_backward(a: _PreGradients) -> tuple[Tensor, ...]:
         d_mix.flatten(0, -2).T @ (x * gamma).reshape(-1, n * width),
         d_alpha.reshape(a.alpha.shape),
         dz.flatten(0, -2).sum(0),
-        (d_scaled * x).flatten(0, -3).sum(0),
+        x.new_zeros(n, width) if a.gamma is None else (d_scaled * x).flatten(0, -3).sum(0),
     )
 
 

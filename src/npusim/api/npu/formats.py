@@ -60,6 +60,8 @@ _STRIDED = declare(
 
 
 class Format(enum.IntEnum):
+    """How a tensor is laid out on the device."""
+
     UNDEFINED = -1
     NCHW = 0
     NHWC = 1
