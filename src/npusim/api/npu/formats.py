@@ -165,6 +165,7 @@ def _check_on_device(tensor: torch.Tensor) -> None:
 
 
 def get_npu_format(tensor: torch.Tensor) -> Format:
+    """The format of the tensor's storage."""
     _check_on_device(tensor)
     return Format(core.format_of(tensor))
 
