@@ -1,0 +1,1 @@
+from torch_npu.distributed.rpc.options import NPUTensorPipeRpcBackendOptions
