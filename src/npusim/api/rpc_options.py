@@ -1,29 +1,51 @@
-"""The options of the RPC backend NPU_TENSORPIPE.
+"""The options of the RPC backend NPU_TENSORPIPE."""
 
-Source: Ascend/pytorch:torch_npu/distributed/rpc/options.py.
-"""
-
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._C._distributed_rpc import _TensorPipeRpcBackendOptionsBase
 from torch.distributed.rpc import constants
 from torch.distributed.rpc.options import _to_device_map
 
-from npusim.hardware.errors import Code, Module, suffix
+from npusim.hardware import gate
+from npusim.hardware.errors import Code, Module, coded
+from npusim.hardware.registry import declare
+from npusim.hardware.rule import Rule, Witness
 
 Device = int | str | torch.device
 
+_DEVICES = declare(
+    Rule(
+        "rpc-devices",
+        what=(
+            "RPC needs torch_npu's own options. Their devices must be NPUs that exist, and each "
+            "device map must be one to one. A device tensor can be sent only if a map names its "
+            "device."
+        ),
+        sources=(
+            "Ascend/pytorch:torch_npu/distributed/rpc/options.py",
+            "Ascend/pytorch:torch_npu/distributed/rpc/backend_registry.py",
+            "Ascend/pytorch:torch_npu/csrc/distributed/rpc/tensorpipe_agent.cpp",
+        ),
+        remedy="Correct the calls of set_devices and set_device_map on the options.",
+        witness=Witness.varying(
+            'NPUTensorPipeRpcBackendOptions(devices=["$"])',
+            "cpu",
+            "npu:0",
+            setup="from torch_npu.distributed.rpc.options import NPUTensorPipeRpcBackendOptions",
+        ),
+        final=True,
+    )
+)
 
-def bad_value(message: str) -> ValueError:
-    return ValueError(message + suffix(Module.DIST, Code.VALUE))
+
+def refuse(message: str, code: Code = Code.VALUE, kind: type[Exception] = ValueError) -> NoReturn:
+    gate.stop(_DEVICES, coded(message, Module.DIST, code, kind))
 
 
 def _to_device(device: Device) -> torch.device:
     if (device := torch.device(device)).type != "npu":
-        raise bad_value(
-            f"`set_devices` expect a list of npu devices, but got device type {device.type}."
-        )
+        refuse(f"`set_devices` expect a list of npu devices, but got device type {device.type}.")
     return device
 
 
@@ -51,7 +73,7 @@ class NPUTensorPipeRpcBackendOptions(_TensorPipeRpcBackendOptionsBase):
         pairs, earlier = _to_device_map(device_map), self.device_maps.get(to, {})
         for here, there in pairs.items():
             if earlier.get(here, there) != there:
-                raise bad_value(
+                refuse(
                     "`set_device_map` only supports 1-to-1 mapping, "
                     f"trying to map {here} to {there} and {earlier[here]}"
                 )

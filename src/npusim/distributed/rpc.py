@@ -16,8 +16,8 @@ from torch.distributed import rpc
 from torch.distributed.rpc import api, internal
 
 from npusim.api.npu import devices
-from npusim.api.rpc_options import NPUTensorPipeRpcBackendOptions, bad_value
-from npusim.hardware.errors import Code, Module, not_simulated, suffix
+from npusim.api.rpc_options import NPUTensorPipeRpcBackendOptions, refuse
+from npusim.hardware.errors import Code, not_simulated
 
 DeviceMap = dict[torch.device, torch.device]
 _HOST = torch.device("cpu")
@@ -41,11 +41,12 @@ def _places(
     pairs = {_HOST: _HOST} | pairs
     for source in sources:
         if source not in pairs:
-            raise RuntimeError(
+            refuse(
                 "TensorPipe RPC backend only supports CPU tensors by default. Move them to the "
                 f"CPU, or call `set_device_map`. {kind} device mapping is not available for "
-                f"destination {destination}, but found tensor on device: {source}"
-                + suffix(Module.DIST, Code.PARAM)
+                f"destination {destination}, but found tensor on device: {source}",
+                Code.PARAM,
+                RuntimeError,
             )
     return [pairs[source] for source in sources]
 
@@ -165,15 +166,15 @@ def _check_devices(name: str, options: NPUTensorPipeRpcBackendOptions) -> None:
 
     own = options.devices
     if len(set(own)) < len(own):
-        raise bad_value(f"Node {name} has duplicated devices: {own}")
+        refuse(f"Node {name} has duplicated devices: {own}")
     if not exist(own):
-        raise bad_value(f"Node {name} has devices with invalid indices: {own}")
+        refuse(f"Node {name} has devices with invalid indices: {own}")
     for to, pairs in options.device_maps.items():
         where = f"in its device map for {to}: {pairs}"
         if own and not pairs.keys() <= set(own):
-            raise bad_value(f"Node {name} has unexpected source devices {where}")
+            refuse(f"Node {name} has unexpected source devices {where}")
         if not exist(list(pairs)):
-            raise bad_value(f"Node {name} has source devices with invalid indices {where}")
+            refuse(f"Node {name} has source devices with invalid indices {where}")
 
 
 def start_agent(
@@ -182,10 +183,8 @@ def start_agent(
     global _worker
     options = rpc_backend_options
     if not isinstance(options, NPUTensorPipeRpcBackendOptions):
-        raise TypeError(
-            f"`rpc_backend_options` must be a `NPUTensorPipeRpcBackendOptions`. {options}"
-            + suffix(Module.DIST, Code.TYPE)
-        )
+        message = f"`rpc_backend_options` must be a `NPUTensorPipeRpcBackendOptions`. {options}"
+        refuse(message, Code.TYPE, TypeError)
     _check_devices(name, options)
     _patch_torch()
     on_host = rpc.TensorPipeRpcBackendOptions(
