@@ -199,6 +199,18 @@ def test_an_interrupt_ends_the_audit_with_what_it_has():
     assert "ready" not in printed and "ended by signal 15" in printed
 
 
+def test_a_signal_while_the_command_starts_ends_the_command(monkeypatch):
+    start = subprocess.Popen
+
+    def start_and_signal(*args, **kwargs):
+        process = start(*args, **kwargs)
+        signal.raise_signal(signal.SIGTERM)
+        return process
+
+    monkeypatch.setattr(subprocess, "Popen", start_and_signal)
+    assert cli.main(["audit", "--", "sleep", "60"]) == 128 + signal.SIGTERM
+
+
 @pytest.mark.parametrize(
     ("arguments", "phrase"),
     [

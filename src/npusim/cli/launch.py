@@ -72,6 +72,34 @@ def _become(command: list[str], args: argparse.Namespace) -> int:
         return 127 if isinstance(error, FileNotFoundError) else 126
 
 
+def _run_to_end(command: list[str], **more: Any) -> int:
+    """A signal ends only the command, because what it has found so far is still wanted."""
+    import subprocess
+
+    process, terminated = None, False
+
+    def pass_on(*_: object) -> None:
+        nonlocal terminated
+        terminated = True
+        if process is not None:
+            process.terminate()
+
+    handlers = {signal.SIGTERM: signal.signal(signal.SIGTERM, pass_on)}
+    try:
+        try:
+            process = subprocess.Popen(command, **more)
+        except OSError as error:
+            raise ConfigError(f"cannot run {command[0]!r}: {error.strerror}") from None
+        if terminated:  # The signal came while the command was starting.
+            process.terminate()
+        # The terminal sends Ctrl-C to the command too.
+        handlers[signal.SIGINT] = signal.signal(signal.SIGINT, lambda *_: None)
+        return process.wait()
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
 def run_for_report(
     command: list[str], given: Mapping[str, object], **more: Any
 ) -> tuple[int, dict[str, Any]]:
@@ -80,7 +108,6 @@ def run_for_report(
     The report is kept in a temporary file, whatever the settings say. `more` is for `Popen`.
     """
     import json
-    import subprocess
     import tempfile
 
     from npusim.report.store import QUIET_VARIABLE
@@ -88,18 +115,5 @@ def run_for_report(
     with tempfile.TemporaryDirectory(prefix="npusim-", ignore_cleanup_errors=True) as folder:
         report = Path(folder, "report.json")
         environ = os.environ | environment({**given, "report": report}) | {QUIET_VARIABLE: "1"}
-        try:
-            process = subprocess.Popen(command, env=environ, **more)
-        except OSError as error:
-            raise ConfigError(f"cannot run {command[0]!r}: {error.strerror}") from None
-        # The terminal sends Ctrl-C to the program too. What it has found so far is still wanted.
-        handlers = {
-            signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None),
-            signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: process.terminate()),
-        }
-        try:
-            status = process.wait()
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+        status = _run_to_end(command, env=environ, **more)
         return status, json.loads(report.read_text("utf-8"))
